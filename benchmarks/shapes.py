@@ -1,0 +1,98 @@
+"""Write a random-weight checkpoint of a Qwen3.5 shape, in the real file layout, for timing.
+
+python -m benchmarks.shapes 0.8B OUTPUT --tokenizer FOLDER_OR_HUB_ID
+"""
+
+import argparse
+import json
+import shutil
+from pathlib import Path
+
+import torch
+import transformers
+from safetensors.torch import save_file
+
+from adjudge.checkpoint import INDEX, locate
+
+FIELDS = (
+    "hidden_size",
+    "intermediate_size",
+    "num_hidden_layers",
+    "num_attention_heads",
+    "num_key_value_heads",
+    "linear_num_value_heads",
+    "tie_word_embeddings",
+)
+SHAPES = {
+    "0.8B": (1024, 3584, 24, 8, 2, 16, True),
+    "2B": (2048, 6144, 24, 8, 2, 16, True),
+    "4B": (2560, 9216, 32, 16, 4, 32, True),
+    "9B": (4096, 12288, 32, 16, 4, 32, False),
+    "27B": (5120, 17408, 64, 24, 4, 48, False),
+}
+ROPE = {
+    "rope_type": "default",
+    "rope_theta": 10_000_000,
+    "partial_rotary_factor": 0.25,
+    "mrope_section": [11, 11, 10],
+    "mrope_interleaved": True,
+}
+SHARD_BYTES = 2 * 2**30
+
+
+def text_config(shape: str) -> transformers.Qwen3_5TextConfig:
+    sizes = dict(zip(FIELDS, SHAPES[shape], strict=True))
+    return transformers.Qwen3_5TextConfig(**sizes, max_position_embeddings=262_144, rope_parameters=dict(ROPE))
+
+
+def random_tensor(name: str, size: torch.Size) -> torch.Tensor:
+    if name.endswith("A_log"):
+        return torch.empty(size).uniform_(1, 16).log().bfloat16()
+    if name.endswith("dt_bias"):
+        return torch.empty(size).uniform_(-7, -2).bfloat16()
+    centre = 1.0 if name.endswith("linear_attn.norm.weight") else 0.0
+    return torch.empty(size).normal_(centre, 0.3 if "conv1d" in name else 0.02).bfloat16()
+
+
+def write(shape: str, output: Path, tokenizer: str) -> None:
+    text = text_config(shape)
+    vision = {
+        "depth": 1,
+        "hidden_size": 64,
+        "intermediate_size": 64,
+        "num_heads": 1,
+        "out_hidden_size": text.hidden_size,
+    }
+    config = transformers.Qwen3_5Config(
+        text_config=text.to_dict(),
+        vision_config=vision,
+        tie_word_embeddings=text.tie_word_embeddings,
+        architectures=["Qwen3_5ForConditionalGeneration"],
+        dtype="bfloat16",
+    )
+    with torch.device("meta"):
+        outline = transformers.Qwen3_5ForConditionalGeneration(config)
+    output.mkdir(parents=True)
+    config.save_pretrained(output)
+    source = locate(tokenizer)
+    for file in filter(source.has, ("tokenizer.json", "tokenizer_config.json", "chat_template.jinja")):
+        shutil.copyfile(source.folder / file, output / file)
+
+    shards: dict[str, dict[str, torch.Size]] = {}
+    written = 0
+    for name, parameter in outline.named_parameters():
+        shards.setdefault(f"model-{written // SHARD_BYTES:05}.safetensors", {})[name] = parameter.shape
+        written += 2 * parameter.numel()
+    torch.manual_seed(0)
+    for file, sizes in shards.items():
+        save_file({name: random_tensor(name, size) for name, size in sizes.items()}, output / file, {"format": "pt"})
+    weight_map = {name: file for file, sizes in shards.items() for name in sizes}
+    (output / INDEX).write_text(json.dumps({"metadata": {"total_size": written}, "weight_map": weight_map}))
+
+
+if __name__ == "__main__":
+    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawDescriptionHelpFormatter)
+    parser.add_argument("shape", choices=SHAPES)
+    parser.add_argument("output", type=Path)
+    parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    write(**vars(parser.parse_args()))

@@ -1,0 +1,3 @@
+from adjudge.cli.app import main
+
+main()

@@ -1,0 +1,125 @@
+"""A model's files, in a folder or on the Hugging Face hub."""
+
+import json
+import sys
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+from adjudge.errors import ModelError
+
+INDEX = "model.safetensors.index.json"
+SMALL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", INDEX)
+
+
+@dataclass(frozen=True)
+class Checkpoint:
+    """`folder` holds the small files. A hub model's weights arrive there when `weight_files` is first called."""
+
+    name: str
+    folder: Path
+    repository: str | None = None
+
+    @property
+    def revision(self) -> str | None:
+        """The commit of a hub model."""
+        return self.folder.name if self.repository else None
+
+    def has(self, file: str) -> bool:
+        return (self.folder / file).is_file()
+
+    def read_text(self, file: str) -> str:
+        if not self.has(file):
+            raise ModelError(f"{self.name} has no {file}")
+        try:
+            return (self.folder / file).read_text(encoding="utf-8-sig")
+        except (OSError, ValueError) as error:
+            raise ModelError(f"cannot read {file} of {self.name}: {error}") from error
+
+    def read_json(self, file: str) -> dict[str, Any]:
+        try:
+            value = json.loads(self.read_text(file))
+        except ValueError as error:
+            raise ModelError(f"{file} of {self.name} is not valid JSON: {error}") from error
+        if not isinstance(value, dict):
+            raise ModelError(f"{file} of {self.name} is not a JSON object")
+        return value
+
+    @cached_property
+    def config(self) -> dict[str, Any]:
+        return self.read_json("config.json")
+
+    @property
+    def text_config(self) -> dict[str, Any]:
+        """The language model's part of the config, which multimodal checkpoints nest."""
+        nested = self.config.get("text_config")
+        return nested if isinstance(nested, dict) else self.config
+
+    def weight_files(self) -> list[Path]:
+        """The safetensors files, downloaded if need be. Other weight formats are pickles, and are never opened."""
+        names = ["model.safetensors"]
+        if self.has(INDEX):
+            shards = self.read_json(INDEX).get("weight_map")
+            if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
+                raise ModelError(f"{INDEX} of {self.name} does not map tensors to files in its own folder")
+            names = sorted(set(shards.values()))
+        if missing := [name for name in names if not self.has(name)]:
+            if self.repository is None:
+                raise ModelError(f"{self.name} has no {missing[0]} (only safetensors weights are read)")
+            self._download(self.repository, missing)
+        return [self.folder / name for name in names]
+
+    def _download(self, repository: str, names: list[str]) -> None:
+        from huggingface_hub import hf_hub_download, model_info
+
+        with _hub_errors(self.name):
+            planned = [hf_hub_download(repository, name, revision=self.revision, dry_run=True) for name in names]
+            card = model_info(repository, revision=self.revision).card_data
+            licence = (card and (card.get("license_name") or card.get("license"))) or "not stated"
+            size = sum(file.file_size or 0 for file in planned)
+            print(f"Downloading {repository}: {size / 1e9:.2f} GB, licence {licence}", file=sys.stderr)
+            for name in names:
+                hf_hub_download(repository, name, revision=self.revision)
+
+
+@contextmanager
+def _hub_errors(name: str) -> Iterator[None]:
+    from huggingface_hub import errors
+
+    try:
+        yield
+    except errors.GatedRepoError as error:
+        raise ModelError(f"{name} is gated: accept its terms on huggingface.co, then run `hf auth login`") from error
+    except errors.RevisionNotFoundError as error:
+        raise ModelError(f"{name}: the hub has no such revision") from error
+    except errors.RemoteEntryNotFoundError as error:
+        raise ModelError(f"{name} lacks a weight file (only safetensors weights are read): {error}") from error
+    except (errors.RepositoryNotFoundError, errors.HFValidationError) as error:
+        raise ModelError(f"{name} is neither a folder nor a model that you can read on the Hugging Face hub") from error
+    except (OSError, errors.HTTPError) as error:
+        reason = str(error.__cause__ or error).strip().partition("\n")[0]
+        raise ModelError(
+            f"{name} is not a folder, and fetching it from the Hugging Face hub failed: {reason}"
+        ) from error
+
+
+def locate(model: str, markers: Sequence[str] = ()) -> Checkpoint:
+    """Find `model`, a folder or `owner/name[@revision]`. Of a hub model, fetch the small files and any `markers`."""
+    path = Path(model).expanduser()
+    if model and path.is_dir():
+        return Checkpoint(model, path.absolute())
+    if path.is_file():
+        raise ModelError(f"{model} is a file; name the folder that holds config.json and the safetensors weights")
+    if not model or model.startswith((".", "~")) or path.is_absolute():
+        raise ModelError(f"the model folder {model!r} does not exist")
+
+    from huggingface_hub import snapshot_download
+    from huggingface_hub.utils import disable_progress_bars
+
+    repository, _, revision = model.partition("@")
+    with _hub_errors(model), disable_progress_bars():
+        folder = snapshot_download(repository, revision=revision or None, allow_patterns=[*SMALL_FILES, *markers])
+    return Checkpoint(model, Path(folder), repository)

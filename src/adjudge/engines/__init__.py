@@ -1,0 +1,21 @@
+"""The engines, by the prefix of a model's name. Each is imported only when it is used."""
+
+from importlib import import_module
+
+from adjudge.checkpoint import Checkpoint
+from adjudge.engines.base import Engine
+from adjudge.settings import Settings
+
+# Each module has `open_engine(checkpoint, settings, depth)`.
+ENGINES = {"native": "adjudge.engines.native.loader", "transformers": "adjudge.engines.transformers"}
+
+
+def split_model(model: str) -> tuple[str, str]:
+    """`transformers:ID` as the engine's name and the rest. A name with no such prefix runs natively."""
+    prefix, colon, rest = model.partition(":")
+    return (prefix, rest) if colon and prefix in ENGINES else ("native", model)
+
+
+def open_engine(engine: str, checkpoint: Checkpoint, settings: Settings, depth: int | None = None) -> Engine:
+    """Load the model. With `depth`, only its first layers run, followed by its own final norm and head."""
+    return import_module(ENGINES[engine]).open_engine(checkpoint, settings, depth)

@@ -1,0 +1,57 @@
+"""The interface of every engine: prompts in, logits out, a bounded step at a time."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+
+from adjudge.prompts import Prompt, Reading
+
+
+class Task:
+    """Prompts that were submitted together, and their readings so far."""
+
+    def __init__(self, prompts: Sequence[Prompt]) -> None:
+        self.prompts = prompts
+        self.readings: dict[int, Reading] = {}
+
+    @property
+    def done(self) -> bool:
+        return len(self.readings) == len(self.prompts)
+
+    def results(self) -> list[Reading]:
+        return [self.readings[index] for index in range(len(self.prompts))]
+
+
+class Engine(ABC):
+    """Not thread-safe: one thread at a time submits, steps and cancels."""
+
+    name: str
+    precision: str  # the arithmetic in use, never "auto"
+    device: str
+    context: int | None  # the longest prompt, in tokens
+    exact: bool = False  # whether logits are bit-identical alone, batched and cached
+    computed_tokens: int = 0  # how many tokens have gone through the model
+
+    @abstractmethod
+    def submit(self, prompts: Sequence[Prompt]) -> Task:
+        """Queue one or more prompts."""
+
+    @abstractmethod
+    def step(self) -> list[Task]:
+        """Do a bounded amount of the queued work, and return the tasks that it finished.
+
+        If it raises, the unfinished tasks stay queued until they are cancelled.
+        """
+
+    @abstractmethod
+    def cancel(self, task: Task) -> None:
+        """Drop an unfinished task."""
+
+    def read(self, prompts: Sequence[Prompt]) -> list[Reading]:
+        """Run prompts to the end, on an engine that has no other work."""
+        task = self.submit(prompts)
+        try:
+            while not task.done:
+                self.step()
+        finally:
+            self.cancel(task)
+        return task.results()

@@ -1,0 +1,21 @@
+"""The mixer that follows the prefix tree."""
+
+import torch
+from torch import Tensor
+
+from adjudge.engines.native.store import Store
+from adjudge.kernels.base import Attention, DeltaRule, Kernels
+from adjudge.kernels.block import Block
+
+
+class TreeMixer:
+    def __init__(self, kernels: Kernels, store: Store, block: Block) -> None:
+        self._kernels, self._store, self._block = kernels, store, block
+
+    def mix(self, index: int, layer: Attention | DeltaRule, projected: Tensor, last: bool) -> Tensor:
+        if isinstance(layer, Attention):
+            return self._kernels.attend(projected, layer, self._block, self._store.slots.layers[index], last)
+        return self._kernels.delta(projected, layer, self._block, self._store.snapshots.layers[index])
+
+    def wanted(self, rows: Tensor) -> Tensor:
+        return rows[torch.from_numpy(self._block.reads[:, 0])]

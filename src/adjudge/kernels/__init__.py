@@ -1,0 +1,1 @@
+"""Every operation in a plain PyTorch form, and its fast twins."""

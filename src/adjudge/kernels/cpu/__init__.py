@@ -1,0 +1,1 @@
+"""The tuned CPU kernels: Numba functions over explicit vectors."""

@@ -1,0 +1,139 @@
+"""Work on one row at a time: activations, norms, rounding, and the output head."""
+
+import math
+from typing import Any
+
+import numpy as np
+from numba import prange
+from numpy.typing import NDArray
+
+from adjudge.kernels.cpu.target import LANES, helper, inlined, kernel
+from adjudge.kernels.cpu.vector import (
+    fma,
+    is_integer,
+    largest,
+    load,
+    maximum,
+    row,
+    shift_into_exponent,
+    splat,
+    store,
+    total,
+    where_less,
+)
+
+Array = NDArray[Any]
+Pointer = Any  # as made by vector.py
+Vec = Any
+
+LOG2_E = math.log2(math.e)
+_EXP2_SERIES = tuple(math.log(2) ** n / math.factorial(n) for n in range(6, 0, -1))  # good to 1.2e-7 on [-0.5, 0.5]
+_ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, plus the exponent's bias, in the low bits
+_MAX_LENGTH = 46_340  # two int16 rows no longer than this have a dot product that fits in int32
+
+
+@inlined
+def exp2(x: Vec) -> Vec:
+    """2**x for x up to 127. Exactly 1 at 0, and exactly 0 from -127 down."""
+    x = maximum(-127.0, x)
+    shifted = x + _ROUNDER
+    fraction = x - (shifted - _ROUNDER)
+    series = fma(fraction, _EXP2_SERIES[0], _EXP2_SERIES[1])
+    for term in _EXP2_SERIES[2:]:
+        series = fma(series, fraction, term)
+    return fma(series, fraction, 1.0) * shift_into_exponent(shifted)
+
+
+@inlined
+def times_sigmoid(value: Vec, gate: Vec) -> Vec:
+    power = gate * -LOG2_E
+    return value / (exp2(where_less(126.0, power, 126.0, power)) + 1.0)
+
+
+@inlined
+def sum_of_squares(source: Pointer, size: int) -> np.float32:
+    sums = splat(0.0)
+    for i in range(0, size, LANES):
+        x = load(source, i, size)
+        sums = fma(x, x, sums)
+    return total(sums)
+
+
+@inlined
+def rms_norm(source: Pointer, size: int, weight: Pointer, eps: float, target: Pointer) -> None:
+    factor = np.float32(1) / np.sqrt(sum_of_squares(source, size) / np.float32(size) + np.float32(eps))
+    for i in range(0, size, LANES):
+        store(target, i, size, load(source, i, size) * factor * load(weight, i, size))
+
+
+@inlined
+def copy(source: Pointer, size: int, target: Pointer) -> None:
+    for i in range(0, size, LANES):
+        store(target, i, size, load(source, i, size))
+
+
+@inlined
+def round_row(source: Pointer, size: int, target: Pointer) -> np.float32:
+    """Store a row as an operand, and return the scale that restores it.
+
+    An int16 row is scaled up as far as products cannot overflow. At the usual widths that leaves a third to a
+    thirtieth of bfloat16's rounding error, at the same speed.
+    """
+    if not is_integer(target):
+        copy(source, size, target)
+        return np.float32(1)
+    peaks = splat(0.0)
+    for i in range(0, size, LANES):
+        x = load(source, i, size)
+        peaks = maximum(peaks, x * x)
+    # Rounding adds at most sqrt(size) / 2 to the length. A NaN in the row ends up in the scale.
+    scale = np.sqrt(sum_of_squares(source, size)) / (np.float32(_MAX_LENGTH) - np.sqrt(np.float32(size)))
+    by_peak = np.sqrt(largest(peaks)) / np.float32(32_766)
+    scale = (by_peak if by_peak > scale else scale) + np.float32(1e-20)
+    inverse = np.float32(1) / scale
+    for i in range(0, size, LANES):
+        store(target, i, size, load(source, i, size) * inverse)
+    return scale
+
+
+@inlined
+def share(count: int, thread: int, threads: int) -> range:
+    """This thread's part of range(count)."""
+    return range(count * np.int64(thread) // threads, count * (np.int64(thread) + 1) // threads)
+
+
+@helper
+def _norm_row(source: Pointer, size: int, weight: Pointer, eps: float, spare: Pointer, target: Pointer) -> np.float32:
+    rms_norm(source, size, weight, eps, spare)
+    return round_row(spare, size, target)
+
+
+@kernel
+def norm_rows(x: Array, weight: Array, eps: float, out: Array, scales: Array, spare: Array) -> None:
+    """out * scales = the RMS norm of each row. `spare` has a row for each thread."""
+    for thread in prange(len(spare)):
+        for i in share(len(x), thread, len(spare)):
+            scales[i] = _norm_row(row(x, i), x.shape[1], row(weight, 0), eps, row(spare, thread), row(out, i))
+
+
+@kernel
+def round_rows(source: Array, out: Array, scales: Array) -> None:
+    for i in prange(len(source)):
+        scales[i] = round_row(row(source, i), source.shape[1], row(out, i))
+
+
+@helper
+def _dot(a: Pointer, b: Pointer, size: int) -> np.float32:
+    even, odd = splat(0.0), splat(0.0)
+    for i in range(0, size, 2 * LANES):
+        even = fma(load(a, i, size), load(b, i, size), even)
+        odd = fma(load(a, i + LANES, size), load(b, i + LANES, size), odd)
+    return total(even + odd)
+
+
+@kernel
+def head(hidden: Array, table: Array, tokens: Array, out: Array) -> None:
+    """out[i, j] = hidden[i] . table[tokens[j]], straight from the checkpoint's own table."""
+    for j in prange(len(tokens)):
+        for i in range(len(hidden)):
+            out[i, j] = _dot(row(hidden, i), row(table, tokens[j]), hidden.shape[1])

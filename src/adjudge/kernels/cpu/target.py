@@ -1,0 +1,53 @@
+"""What the processor offers, and how kernels are compiled for it."""
+
+import hashlib
+import os
+from collections.abc import Callable
+from contextlib import suppress
+from pathlib import Path
+from typing import Any
+
+import numba
+import platformdirs
+from numba.core.codegen import get_host_cpu_features
+
+# NUMBA_CPU_NAME and NUMBA_CPU_FEATURES restrict the kernels to an older instruction set.
+_FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else numba.config.CPU_FEATURES).split(",")
+
+AVX512 = "+avx512bw" in _FEATURES
+DOT16 = AVX512 and "+avx512bf16" in _FEATURES and "+avx512vnni" in _FEATURES  # dot products of 16-bit pairs
+
+LANES = 16 if AVX512 else 8  # floats per vector; Arm holds one vector in two of its 32 registers
+WIDTH = 4 if AVX512 else 2  # vectors across a register tile
+PANEL = LANES * WIDTH  # columns of a register tile
+
+
+def _cache_folder() -> str:
+    """Named by a hash of all the kernels' source, since Numba notices changes only in a function's own file."""
+    here = Path(__file__).parent
+    source = b"".join(path.read_bytes() for path in sorted([*here.glob("*.py"), *here.parent.glob("*.py")]))
+    root = os.environ.get("NUMBA_CACHE_DIR") or platformdirs.user_cache_path("adjudge") / "kernels"
+    return str(Path(root, hashlib.sha256(source).hexdigest()[:16]))
+
+
+_CACHE_FOLDER = _cache_folder()
+
+
+def helper(function: Callable[..., Any]) -> Any:
+    """Compile a function that only kernels call. No fast-math anywhere: every sum keeps the order written."""
+    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+
+
+def inlined(function: Callable[..., Any]) -> Any:
+    """A helper that takes or returns vectors, which must stay in registers."""
+    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)(function)
+
+
+def kernel(function: Callable[..., Any]) -> Any:
+    """Compile a threaded function that Python calls, cached on disk."""
+    dispatcher = numba.njit(error_model="numpy", parallel=True, nogil=True, no_cfunc_wrapper=True)(function)
+    usual, numba.config.CACHE_DIR = numba.config.CACHE_DIR, _CACHE_FOLDER
+    with suppress(RuntimeError):  # no folder is writable, so each process compiles for itself
+        dispatcher.enable_caching()
+    numba.config.CACHE_DIR = usual
+    return dispatcher

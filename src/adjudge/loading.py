@@ -1,0 +1,48 @@
+"""From a model's name to a `Decider`."""
+
+import os
+import warnings
+from typing import Any
+
+from adjudge.checkpoint import Checkpoint, locate
+from adjudge.decider import Decider
+from adjudge.engines import open_engine, split_model
+from adjudge.errors import LabelWarning, TooLongError
+from adjudge.protocols import MARKERS, open_protocol
+from adjudge.schema import Choice
+from adjudge.settings import DEFAULT_MODEL, Settings
+
+MIN_LABEL_MASS = 0.5
+
+
+def find_checkpoint(model: str) -> Checkpoint:
+    """The files of `model`, whichever engine its name picks. No weights are downloaded."""
+    return locate(split_model(model)[1], MARKERS)
+
+
+def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Decider:
+    """Load a Hugging Face id (`@revision` optional), a folder, or `transformers:` followed by either.
+
+    The options are the fields of `adjudge.settings.Settings`: protocol, precision, device, threads, effort,
+    rotations, max_tokens and cache_mb.
+    """
+    settings, name = Settings(**options), os.fspath(model)
+    checkpoint = find_checkpoint(name)
+    protocol = open_protocol(checkpoint, settings)
+    engine = open_engine(split_model(name)[0], checkpoint, settings, protocol.depth)
+    decider = Decider(name, protocol, engine, settings.max_tokens)
+    if not protocol.trained:
+        _probe_labels(decider)
+    return decider
+
+
+def _probe_labels(decider: Decider) -> None:
+    """Warn if, on an easy question, the model would rather write something other than a label."""
+    question = Choice(instructions="What is the weather like?", criteria={"dry": None, "wet": None})
+    try:
+        mass = decider.decide("It is raining.", {"probe": question}, label_mass=True).answers["probe"].x_label_mass
+    except TooLongError:
+        return
+    if mass is not None and mass < MIN_LABEL_MASS:
+        message = f"{decider.name} does not answer with labels (they hold {mass:.0%} of its probability)"
+        warnings.warn(f"{message}, so its answers may mean little", LabelWarning, stacklevel=3)

@@ -1,0 +1,53 @@
+"""What passes between a protocol and an engine."""
+
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+from numpy.typing import NDArray
+
+Ids = NDArray[np.int32]
+
+
+@dataclass(frozen=True, eq=False)
+class Prompt:
+    """Token ids, and the tokens whose logits are read at the last position.
+
+    The ids come in two parts, so that a request's prompts hold one copy of a long state between them. `prefix` ends
+    with the state: an engine may keep what it computed there for later requests.
+    """
+
+    prefix: Ids
+    rest: Ids
+    labels: tuple[int, ...]
+    whole_vocabulary: bool = False
+
+    @property
+    def ids(self) -> Ids:
+        return np.concatenate([self.prefix, self.rest])
+
+    def __len__(self) -> int:
+        return len(self.prefix) + len(self.rest)
+
+
+@dataclass(frozen=True, eq=False)
+class Reading:
+    """The labels' logits. The other fields are set when the prompt asked for the whole vocabulary."""
+
+    logits: NDArray[np.float32]
+    label_mass: float | None = None
+    top_token: int | None = None
+
+    @classmethod
+    def of_vocabulary(cls, logits: NDArray[np.float32], prompt: Prompt) -> Self:
+        """The reading that `prompt` asks for, given the logits of every token."""
+        labels = list(prompt.labels)
+        if not prompt.whole_vocabulary:
+            return cls(logits[labels])
+        with np.errstate(invalid="ignore"):  # the caller refuses non-finite results
+            weights = np.exp(logits.astype(np.float64) - logits.max())
+            return cls(logits[labels], min(float(weights[labels].sum() / weights.sum()), 1.0), int(logits.argmax()))
+
+    @property
+    def finite(self) -> bool:
+        return bool(np.isfinite(self.logits).all() and np.isfinite(self.label_mass or 0.0))

@@ -1,0 +1,178 @@
+"""What the letter protocols share: one prompt per question, read at the last position.
+
+Rotations of the options and the rounds for large menus are written here, once.
+"""
+
+import json
+import math
+import string
+import warnings
+from abc import abstractmethod
+from collections.abc import Generator, Sequence
+from dataclasses import dataclass, replace
+from typing import ClassVar, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from adjudge.answers import Distribution, outcomes
+from adjudge.checkpoint import Checkpoint
+from adjudge.errors import AdjudgeWarning, ModelError
+from adjudge.frame import Frame, read_frame
+from adjudge.prompts import Prompt, Reading
+from adjudge.protocols.base import Exchange, Protocol
+from adjudge.schema import Choice, Noul, NoulCriteria, Question, Request, Text
+from adjudge.settings import Settings
+from adjudge.tokenizer import Tokenizer
+
+Floats = NDArray[np.float64]
+
+QWEN_FRAME = Frame("<|im_start|>user\n", "<|im_end|>\n<|im_start|>assistant\n<think>\n\n</think>\n\n")
+
+
+class Option(NamedTuple):
+    key: str
+    description: str
+
+
+@dataclass(frozen=True)
+class Menu:
+    """A question as text. The options are in the order shown."""
+
+    kind: str
+    instructions: str
+    options: Sequence[Option]
+
+    def pick(self, indices: Sequence[int]) -> "Menu":
+        return replace(self, options=[self.options[index] for index in indices])
+
+
+def as_text(value: Text | None, sort_keys: bool = False) -> str:
+    """A string as it is, null as nothing, and anything else as spaced JSON."""
+    if value is None or isinstance(value, str):
+        return value or ""
+    return json.dumps(value, ensure_ascii=False, sort_keys=sort_keys)
+
+
+def described_outcomes(question: Question) -> list[tuple[str, Text | None]]:
+    """Each outcome's key, with the caller's description of it."""
+    descriptions: Sequence[Text | None]
+    if isinstance(question, Noul):
+        sides = question.criteria or NoulCriteria()
+        descriptions = [sides.true, sides.false]
+    else:
+        descriptions = list(question.criteria.values()) if isinstance(question, Choice) else question.criteria
+    return list(zip(outcomes(question), descriptions, strict=True))
+
+
+def log_softmax(z: Floats) -> Floats:
+    shifted = z - z.max()
+    return shifted - math.log(np.exp(shifted).sum())
+
+
+def _frame(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Frame:
+    if frame := read_frame(checkpoint):
+        return frame
+    if all(map(tokenizer.is_control, ("<|im_start|>", "<|im_end|>", "<think>", "</think>"))):
+        return QWEN_FRAME
+    warnings.warn(f"{checkpoint.name} has no chat template, so it is asked in plain text", AdjudgeWarning, stacklevel=2)
+    return Frame("", "\n")
+
+
+class LetterProtocol(Protocol):
+    """A subclass words the prompt: `opening(state) + closing(menu)` is the user's message."""
+
+    letters: ClassVar[Sequence[str]] = string.ascii_uppercase
+    lead: ClassVar[str] = ""  # begins the model's answer for it
+    rotatable: ClassVar[tuple[str, ...]] = ("choice", "noul")  # a score's order is its meaning
+    temperature = 1.0
+
+    def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
+        super().__init__(checkpoint, settings)
+        frame = _frame(checkpoint, self.tokenizer)
+        self._before = self.tokenizer.trusted(frame.before)
+        self._after = self.tokenizer.trusted(frame.after + self.lead)
+        self._rotations = settings.rotations
+        self._label_ids: dict[str, int] = {}
+
+    @abstractmethod
+    def menu(self, question: Question) -> Menu:
+        """The question with its options in the order of `outcomes(question)`."""
+
+    @abstractmethod
+    def opening(self, state: Text) -> str:
+        """The state's part of the message. It ends with a fixed word, so that it can be tokenised alone."""
+
+    @abstractmethod
+    def closing(self, menu: Menu) -> str:
+        """The question's part of the message."""
+
+    def labels(self, menu: Menu) -> Sequence[str]:
+        """What the model would write for each option. Each must be one token."""
+        return self.letters[: len(menu.options)]
+
+    def calibrate(self, menu: Menu, p: Floats) -> Floats:
+        """The family's last step on a question's distribution."""
+        return p
+
+    def prompts(self, state: Text, menus: Sequence[Menu], whole_vocabulary: bool = False) -> list[Prompt]:
+        prefix, rests = self.tokenizer.encode_branches(
+            self._before + self.opening(state), [self.closing(menu) + self._after for menu in menus]
+        )
+        return [
+            Prompt(prefix, rest, tuple(map(self._label_id, self.labels(menu))), whole_vocabulary)
+            for menu, rest in zip(menus, rests, strict=True)
+        ]
+
+    def ask(self, request: Request, label_mass: bool = False) -> Exchange[dict[str, Distribution]]:
+        menus = {name: self.menu(question) for name, question in request.questions.items()}
+        rounds = {name: self._rounds(menu) for name, menu in menus.items()}
+        wanted = {name: next(steps) for name, steps in rounds.items()}
+        masses: dict[str, list[float]] = {name: [] for name in menus}
+        results: dict[str, Floats] = {}
+        while wanted:
+            shown = [menu.pick(order) for group in wanted.values() for menu in group for order in self._orders(menu)]
+            readings = iter((yield self.prompts(request.state, shown, label_mass)))
+            for name, group in list(wanted.items()):
+                passes = [[next(readings) for _ in self._orders(menu)] for menu in group]
+                masses[name] += [r.label_mass for rotated in passes for r in rotated if r.label_mass is not None]
+                try:
+                    wanted[name] = rounds[name].send(list(map(self._average, group, passes)))
+                except StopIteration as finished:
+                    results[name] = self.calibrate(menus[name], np.exp(finished.value))
+                    del wanted[name]
+        return {name: Distribution(results[name].tolist(), min(masses[name], default=None)) for name in menus}
+
+    def _rounds(self, menu: Menu) -> Generator[list[Menu], list[Floats], Floats]:
+        """Log-probabilities of any number of options: read them in chunks, then the chunks' winners together."""
+        count = len(menu.options)
+        size = math.ceil(count / math.ceil(count / len(self.letters)))
+        chunks = [range(start, min(start + size, count)) for start in range(0, count, size)]
+        within = yield [menu.pick(chunk) for chunk in chunks]
+        if len(chunks) == 1:
+            return within[0]
+        [final] = yield [menu.pick([chunk[int(p.argmax())] for chunk, p in zip(chunks, within, strict=True)])]
+        return log_softmax(np.concatenate([weight + p - p.max() for weight, p in zip(final, within, strict=True)]))
+
+    def _orders(self, menu: Menu) -> list[list[int]]:
+        """Evenly spaced rotations of the options. The first is the caller's order."""
+        count = len(menu.options)
+        turns = min(self._rotations, count) if menu.kind in self.rotatable else 1
+        return [[(place + turn * count // turns) % count for place in range(count)] for turn in range(turns)]
+
+    def _average(self, menu: Menu, readings: Sequence[Reading]) -> Floats:
+        total = np.zeros(len(menu.options))
+        for order, reading in zip(self._orders(menu), readings, strict=True):
+            total[order] += reading.logits
+        return log_softmax(total / len(readings) / self.temperature)
+
+    def _label_id(self, label: str) -> int:
+        if label not in self._label_ids:
+            context = self.tokenizer.encode(self._after).tolist()
+            *start, last = self.tokenizer.encode(self._after + label).tolist()
+            if start != context or self.tokenizer.decode([last]).strip() != label.strip():
+                raise ModelError(
+                    f"the protocol {self.name} needs {label!r} to be one token, and for this model it is not"
+                )
+            self._label_ids[label] = last
+        return self._label_ids[label]

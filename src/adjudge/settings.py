@@ -1,0 +1,34 @@
+"""The options of `adjudge.load`, with their defaults. Free of heavy imports: the command line reads it for --help."""
+
+from dataclasses import dataclass
+from typing import Literal, get_args
+
+from adjudge.errors import ModelError
+
+DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
+
+Precision = Literal["auto", "float32", "bfloat16"]
+Effort = Literal["high", "low"]
+
+
+@dataclass(frozen=True, kw_only=True)
+class Settings:
+    """How a model is asked and run. docs/usage.md describes each field."""
+
+    protocol: str | None = None
+    precision: Precision = "auto"
+    device: str = "auto"
+    threads: int | None = None
+    effort: Effort = "high"
+    rotations: int = 1
+    max_tokens: int | None = None
+    cache_mb: int = 1024
+
+    def __post_init__(self) -> None:
+        for name, kind in (("precision", Precision), ("effort", Effort)):
+            if (value := getattr(self, name)) not in get_args(kind):
+                raise ModelError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}")
+        for name, least in (("threads", 1), ("rotations", 1), ("max_tokens", 1), ("cache_mb", 0)):
+            value = getattr(self, name)
+            if value is not None and not (isinstance(value, int) and value >= least):
+                raise ModelError(f"{name} must be a whole number of at least {least}, not {value!r}")

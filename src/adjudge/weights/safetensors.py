@@ -1,0 +1,63 @@
+"""The tensors of a safetensors checkpoint, sharded or not."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import torch
+from safetensors import SafetensorError, safe_open
+from torch import Tensor
+
+from adjudge.checkpoint import Checkpoint
+from adjudge.errors import ModelError
+
+DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
+
+_PREFIXES = ("model.language_model.", "model.")
+_NOT_TEXT = ("model.visual.", "visual.", "mtp.", "model.mtp.")  # the vision tower and multi-token prediction
+
+
+class SafetensorsWeights:
+    """The text model's tensors, named without the prefix of either file layout."""
+
+    def __init__(self, checkpoint: Checkpoint) -> None:
+        self.name = checkpoint.name
+        self._places: dict[str, tuple[Path, str]] = {}
+        self._headers: dict[str, tuple[str, tuple[int, ...]]] = {}
+        for path in checkpoint.weight_files():
+            with self._open(path) as file:
+                for full in file.keys():  # noqa: SIM118
+                    if not full.startswith(_NOT_TEXT) and not full.endswith("rotary_emb.inv_freq"):
+                        short = next((full.removeprefix(p) for p in _PREFIXES if full.startswith(p)), full)
+                        self._places[short] = path, full
+                        header = file.get_slice(full)
+                        self._headers[short] = header.get_dtype(), tuple(header.get_shape())
+
+    def __iter__(self) -> Iterator[str]:
+        return iter(self._places)
+
+    def dtype(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
+        """The tensor's type, after checking that it exists as the config describes it."""
+        if name not in self._headers:
+            raise ModelError(f"{self.name} lacks the tensor {name}")
+        dtype, stored_shape = self._headers[name]
+        if dtype not in DTYPES:
+            raise ModelError(f"{self.name} stores {name} as {dtype}; quantised checkpoints are not supported")
+        if stored_shape != shape:
+            raise ModelError(f"{self.name} stores {name} as {list(stored_shape)}, and its config implies {list(shape)}")
+        return DTYPES[dtype]
+
+    def __getitem__(self, name: str) -> Tensor:
+        """A view of the file. Each has a mapping of its own, so dropping it takes its pages out of this process."""
+        path, full = self._places[name]
+        with self._open(path) as file:
+            return file.get_tensor(full)
+
+    @contextmanager
+    def _open(self, path: Path) -> Iterator[Any]:
+        try:
+            with safe_open(path, framework="pt") as file:
+                yield file
+        except (SafetensorError, OSError, RuntimeError) as error:
+            raise ModelError(f"cannot read {path.name} of {self.name}: {error}") from error

@@ -1,0 +1,87 @@
+"""Tiny random-weight checkpoints, written by transformers in the real file layouts."""
+
+import json
+
+import torch
+import transformers
+from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
+
+from benchmarks.workloads import TEXT
+
+TEMPLATE = (
+    "{% for m in messages %}<|im_start|>{{ m.role }}\n{{ m.content }}<|im_end|>\n{% endfor %}"
+    "{% if add_generation_prompt %}<|im_start|>assistant\n<think>\n\n</think>\n\n{% endif %}"
+)
+VOCABULARY = 900
+
+# Sizes that are no multiple of a vector or a panel, so that every kernel's edges are exercised.
+COMMON = {
+    "vocab_size": VOCABULARY,
+    "hidden_size": 72,
+    "intermediate_size": 100,
+    "num_hidden_layers": 2,
+    "num_attention_heads": 6,
+    "num_key_value_heads": 2,
+    "max_position_embeddings": 4096,
+}
+HYBRID = COMMON | {
+    "num_hidden_layers": 4,
+    "layer_types": ["linear_attention", "full_attention", "linear_attention", "full_attention"],
+    "head_dim": 24,
+    "linear_num_key_heads": 2,
+    "linear_num_value_heads": 6,
+    "linear_key_head_dim": 20,
+    "linear_value_head_dim": 12,
+}
+VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 72}
+
+
+def write_tokenizer(folder):
+    """Byte-level BPE with Qwen's control tokens, in which every letter is one token with or without a space."""
+    tokenizer = Tokenizer(models.BPE())
+    tokenizer.pre_tokenizer = pre_tokenizers.ByteLevel(add_prefix_space=False)
+    tokenizer.decoder = decoders.ByteLevel()
+    prompts = (
+        "State: Question Options Answer with the letter of best option only. statement is true false Yes No yes no"
+    )
+    corpus = [TEXT, *[f" {prompts} A B C D E F G H I J K L M N O P Q R S T U V W X Y Z"] * 50]
+    trainer = trainers.BpeTrainer(
+        vocab_size=800, initial_alphabet=pre_tokenizers.ByteLevel.alphabet(), show_progress=False
+    )
+    tokenizer.train_from_iterator(corpus, trainer)
+    tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
+    tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("<think>", "</think>")])
+    tokenizer.save(str(folder / "tokenizer.json"))
+    config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": TEMPLATE}
+    (folder / "tokenizer_config.json").write_text(json.dumps(config))
+
+
+def build(architecture, **overrides):
+    if architecture == "qwen3_5":
+        config = transformers.Qwen3_5Config(text_config=HYBRID | overrides, vision_config=VISION)
+        return transformers.Qwen3_5ForConditionalGeneration(config)
+    sizes = HYBRID if architecture == "qwen3_5_text" else COMMON
+    return transformers.AutoModelForCausalLM.from_config(
+        transformers.AutoConfig.for_model(architecture, **sizes | overrides)
+    )
+
+
+def write_checkpoint(folder, architecture="qwen3_5_text", dtype=torch.bfloat16, shard_size="1GB", seed=0, **overrides):
+    """Weights are large enough, norms and biases included, that a wrong detail moves the probabilities."""
+    torch.manual_seed(seed)
+    model = build(architecture, **overrides)
+    with torch.no_grad():
+        for name, parameter in model.named_parameters():
+            if name.endswith("A_log"):
+                parameter.uniform_(-4, 1)
+            elif parameter.ndim == 1:
+                parameter.add_(0.3 * torch.randn_like(parameter))
+            else:
+                parameter.normal_(0, parameter.shape[-1] ** -0.5)
+    model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
+    write_tokenizer(folder)
+    return folder
+
+
+def edit_json(path, **changes):
+    path.write_text(json.dumps(json.loads(path.read_text()) | changes))

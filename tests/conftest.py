@@ -1,0 +1,66 @@
+import shutil
+import subprocess
+import sys
+from pathlib import Path
+
+import pytest
+from hypothesis import settings
+
+import adjudge
+from tests.checkpoints import write_checkpoint
+
+SHARED = Path(__file__).parents[2] / "shared" / "data"
+SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
+
+QUESTIONS = {
+    "team": {
+        "type": "choice",
+        "instructions": "Which team should handle this?",
+        "criteria": {"billing": "charges and refunds", "shipping": None, "technical": {"covers": ["bugs"]}},
+    },
+    "angry": {"type": "noul", "instructions": "Is the customer angry?"},
+    "urgency": {"type": "score", "instructions": "How urgent is this?", "criteria": ["can wait", "this week", "today"]},
+}
+STATE = "I was charged twice for my order last week and nobody has replied."
+
+settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=50)
+settings.load_profile("seeded")
+
+
+def run_cli(*arguments, stdin=b"", **options):
+    """The real command in a process of its own. Output comes back as text."""
+    command = [sys.executable, "-m", "adjudge", *map(str, arguments)]
+    done = subprocess.run(command, input=stdin, capture_output=True, check=False, **options)
+    return subprocess.CompletedProcess(command, done.returncode, done.stdout.decode(), done.stderr.decode())
+
+
+def largest_difference(a, b):
+    """Between the probabilities of two responses."""
+    return max(
+        abs(p - b.answers[name].probabilities[key])
+        for name, x in a.answers.items()
+        for key, p in x.probabilities.items()
+    )
+
+
+@pytest.fixture(scope="session")
+def shared():
+    if not SHARED.is_dir():
+        pytest.skip("needs other people's data in ../shared/data, which is not part of this repository")
+    return SHARED
+
+
+@pytest.fixture(scope="session")
+def hybrid(tmp_path_factory):
+    """The folder of a tiny Qwen3.5. Do not change it; use `hybrid_copy`."""
+    return write_checkpoint(tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture
+def hybrid_copy(hybrid, tmp_path):
+    return shutil.copytree(hybrid, tmp_path / "model")
+
+
+@pytest.fixture(scope="session")
+def decider(hybrid):
+    return adjudge.load(hybrid, protocol="openjev")
