@@ -26,14 +26,18 @@ def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Decid
     The options are the fields of `adjudge.settings.Settings`: protocol, precision, device, threads, effort,
     rotations, max_tokens and cache_mb.
     """
-    settings, name = Settings(**options), os.fspath(model)
+    decider = open_decider(os.fspath(model), Settings(**options))
+    if not decider.protocol.trained:
+        _probe_labels(decider)
+    return decider
+
+
+def open_decider(name: str, settings: Settings) -> Decider:
+    """The model, before it has been asked anything."""
     checkpoint = find_checkpoint(name)
     protocol = open_protocol(checkpoint, settings)
     engine = open_engine(split_model(name)[0], checkpoint, settings, protocol.depth)
-    decider = Decider(name, protocol, engine, settings.max_tokens)
-    if not protocol.trained:
-        _probe_labels(decider)
-    return decider
+    return Decider(name, protocol, engine, settings.max_tokens)
 
 
 def _probe_labels(decider: Decider) -> None:

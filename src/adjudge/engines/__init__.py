@@ -16,6 +16,11 @@ def split_model(model: str) -> tuple[str, str]:
     return (prefix, rest) if colon and prefix in ENGINES else ("native", model)
 
 
+def as_reference(model: str) -> str:
+    """`model` on transformers, which shares no forward code with the other engines, unless it names an engine."""
+    return model if split_model(model)[1] != model else f"transformers:{model}"
+
+
 def open_engine(engine: str, checkpoint: Checkpoint, settings: Settings, depth: int | None = None) -> Engine:
     """Load the model. With `depth`, only its first layers run, followed by its own final norm and head."""
     return import_module(ENGINES[engine]).open_engine(checkpoint, settings, depth)

@@ -1,9 +1,23 @@
 """The interface of every engine: prompts in, logits out, a bounded step at a time."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
+from typing import NamedTuple
 
-from adjudge.prompts import Prompt, Reading
+import numpy as np
+from numpy.typing import NDArray
+
+from adjudge.errors import ModelError
+from adjudge.prompts import Ids, Prompt, Reading
+
+TRACE_ROWS = 64  # positions whose whole vocabulary is in memory at once
+
+
+class Trace(NamedTuple):
+    """One forward pass, at every position."""
+
+    hidden: list[NDArray[np.float32]]  # the embedding, then each layer's output; the last is after the final norm
+    logits: Iterator[NDArray[np.float32]]  # [positions, vocabulary], a few positions at a time
 
 
 class Task:
@@ -45,6 +59,13 @@ class Engine(ABC):
     @abstractmethod
     def cancel(self, task: Task) -> None:
         """Drop an unfinished task."""
+
+    def clear_cache(self) -> None:  # noqa: B027
+        """Forget what earlier prompts left behind, if the engine keeps any of it."""
+
+    def trace(self, ids: Ids, half_cache: bool = False) -> Trace:
+        """Run `ids` apart from all other work. With `half_cache`, keys and values are rounded to float16."""
+        raise ModelError(f"the {self.name} engine does not show its logits at every position")
 
     def read(self, prompts: Sequence[Prompt]) -> list[Reading]:
         """Run prompts to the end, on an engine that has no other work."""

@@ -4,20 +4,26 @@ It shares no forward code with the native engine.
 """
 
 import inspect
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from typing import Any
+from unittest.mock import patch
 
 import torch
 
 from adjudge.checkpoint import Checkpoint
-from adjudge.engines.base import Engine, Task
+from adjudge.engines.base import TRACE_ROWS, Engine, Task, Trace
 from adjudge.errors import AdjudgeError, InferenceError, ModelError, needs_extra
 from adjudge.memory import require_memory
-from adjudge.prompts import Prompt, Reading
+from adjudge.prompts import Ids, Prompt, Reading
 from adjudge.settings import Settings
 
 with needs_extra("transformers"):
     import transformers
+
+
+class _HalfCache(transformers.DynamicCache):
+    def update(self, keys: torch.Tensor, values: torch.Tensor, *args: Any, **kwargs: Any) -> Any:
+        return super().update(keys.half().to(keys.dtype), values.half().to(values.dtype), *args, **kwargs)
 
 
 class TransformersEngine(Engine):
@@ -52,6 +58,39 @@ class TransformersEngine(Engine):
     def cancel(self, task: Task) -> None:
         if task in self._tasks:
             self._tasks.remove(task)
+
+    def trace(self, ids: Ids, half_cache: bool = False) -> Trace:
+        """The decoder runs once. The model's own forward then applies the head, and any capping, piece by piece."""
+        if int(ids.max()) >= (size := self.model.get_input_embeddings().num_embeddings):
+            raise ModelError(f"the token id {ids.max()} is too high: the model has {size} tokens")
+        decoder, accepted = self.model.get_decoder(), inspect.signature(self.model.forward).parameters
+        cache_argument = next((name for name in ("cache", "past_key_values") if name in accepted), None)
+        if half_cache and not cache_argument:
+            raise ModelError("this architecture has no keys and values to round")
+
+        @torch.inference_mode()
+        def forward(**options: Any) -> Any:
+            if half_cache:
+                options |= {str(cache_argument): _HalfCache(config=self.model.config), "use_cache": True}
+            try:
+                return self.model(input_ids=torch.from_numpy(ids).long()[None].to(self.device), **options)
+            except (RuntimeError, IndexError, MemoryError) as error:
+                raise InferenceError(f"transformers failed on {len(ids):,} tokens: {error}") from error
+
+        decoded: list[Any] = []
+        with decoder.register_forward_hook(lambda _module, _inputs, output: decoded.append(output)):
+            whole = forward(**self._options, output_hidden_states=True)
+
+        def logits() -> Iterator[Any]:
+            if "logits_to_keep" not in self._options:
+                yield whole.logits[0].float().cpu().numpy()
+                return
+            for positions in torch.arange(len(ids)).split(TRACE_ROWS):
+                with patch.object(decoder, "forward", lambda *_, **__: decoded[0]):
+                    piece = forward(**self._options | {"logits_to_keep": positions})
+                yield piece.logits[0].float().cpu().numpy()
+
+        return Trace([state.reshape(len(ids), -1).float().cpu().numpy() for state in whole.hidden_states], logits())
 
     @torch.inference_mode()
     def _read(self, prompt: Prompt) -> Reading:

@@ -5,14 +5,15 @@ from collections.abc import Sequence
 
 import torch
 
-from adjudge.engines.base import Engine, Task
+from adjudge.engines.base import Engine, Task, Trace
 from adjudge.engines.native.mixer import TreeMixer
 from adjudge.engines.native.plan import Plan, needs_state
 from adjudge.engines.native.store import Store
+from adjudge.engines.native.trace import trace
 from adjudge.engines.native.tree import Node, Tree
 from adjudge.errors import InferenceError, ModelError
 from adjudge.models.decoder import Decoder
-from adjudge.prompts import Prompt, Reading
+from adjudge.prompts import Ids, Prompt, Reading
 
 BLOCK_TOKENS = 512
 
@@ -93,6 +94,11 @@ class NativeEngine(Engine):
         finished: list[Task] = [self._tasks.pop(task) for task in tasks if task.done]
         self._trim()
         return finished
+
+    def trace(self, ids: Ids, half_cache: bool = False) -> Trace:
+        if half_cache:
+            raise ModelError("the native engine cannot round its keys and values to float16; transformers can")
+        return trace(self.decoder, ids, KERNEL_LOCK)
 
     def _plant(self, task: _TreeTask) -> None:
         """Put the unanswered prompts in the tree."""
