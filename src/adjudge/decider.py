@@ -32,6 +32,11 @@ class Job:
     def done(self) -> bool:
         return self.response is not None or self.error is not None
 
+    @property
+    def tokens(self) -> int:
+        """The size of its prompts so far, with the state counted once."""
+        return sum(len(prompt.rest) for prompt in self.prompts) + sum(len(p.prefix) for p in self.prompts[:1])
+
     def result(self) -> Response:
         if self.response is None:
             raise self.error or InferenceError("the request is not finished")
@@ -92,7 +97,7 @@ class Decider:
         try:
             for request in requests:
                 job = self.submit(request, label_mass=label_mass)
-                size = sum(len(prompt.rest) for prompt in job.prompts) + sum(len(p.prefix) for p in job.prompts[:1])
+                size = job.tokens
                 window.append((job, size))
                 tokens += size
                 while tokens >= LOOKAHEAD_TOKENS or len(window) >= LOOKAHEAD_REQUESTS:

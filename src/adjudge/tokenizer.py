@@ -97,8 +97,10 @@ class Tokenizer:
     def _encode_all(self, texts: Sequence[str]) -> list[Ids]:
         if (longest := max(map(len, texts))) > MAX_CHARACTERS:
             raise TooLongError(f"the input has about {longest:,} characters; the limit is {MAX_CHARACTERS:,}")
-        # One text a call keeps the library's thread pool from competing with the engine's.
-        encoded = [self._true_id[self._encoder.encode(text, add_special_tokens=False).ids] for text in texts]
+        # One text a call keeps the library's thread pool from competing with the engine's. The batch form, unlike
+        # `encode`, lets other Python threads run meanwhile.
+        encode = self._encoder.encode_batch_fast
+        encoded = [self._true_id[encode([text], add_special_tokens=False)[0].ids] for text in texts]
         if any((ids < 0).any() for ids in encoded):
             raise RequestError("the text spells a control token, and this model's tokenizer cannot keep it as text")
         return encoded
