@@ -8,12 +8,14 @@ import typer
 
 from adjudge.cli.decide import decide
 from adjudge.cli.prompt import prompt
+from adjudge.cli.serve import serve
 from adjudge.cli.terminal import say
 from adjudge.errors import AdjudgeError
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=None, pretty_exceptions_enable=False)
 app.command()(decide)
 app.command()(prompt)
+app.command()(serve)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,0 +1,1 @@
+"""The System One HTTP API and the playground. docs/server.md is its manual."""
