@@ -101,16 +101,18 @@ class Kernels(ABC):
     def begin(self) -> None:  # noqa: B027
         """Prepare the calling thread for a pass."""
 
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.empty(shape, dtype=dtype)
+
     def key_values(self, layer: Attention, pages: int) -> KeyValues:
         shape = (pages, layer.kv_heads, PAGE, layer.head_dim)
-        keys, values = torch.empty(shape, dtype=self.key_dtype), torch.empty(shape, dtype=self.value_dtype)
-        return KeyValues(keys, torch.empty(shape[:3], dtype=torch.float32), values)
+        return KeyValues(self.empty(shape, self.key_dtype), self.empty(shape[:3]), self.empty(shape, self.value_dtype))
 
     def snapshots(self, layer: DeltaRule, count: int) -> Snapshots:
         taps, channels = layer.conv.shape
         memory = Snapshots(
-            torch.empty(count, layer.value_heads, layer.key_dim, layer.value_dim, dtype=torch.float32),
-            torch.empty(count, taps - 1, channels, dtype=torch.float32),
+            self.empty((count, layer.value_heads, layer.key_dim, layer.value_dim)),
+            self.empty((count, taps - 1, channels)),
         )
         for tensor in memory:
             tensor[0] = 0

@@ -14,13 +14,13 @@ Indices = NDArray[np.int64]
 
 @dataclass(eq=False)
 class Block:
-    """Rows are tokens, packed without padding. A parent's rows come before its children's.
+    """Rows are tokens, packed without padding.
 
     A *run* is consecutive rows that each follow the one before: (first row, rows, position of the first, offset of
     its path in `paths`). A path lists the slots of positions 0, 1, ... up to the run's last token.
 
-    A *segment* is a run cut wherever recurrent state forks or is kept: (first row, end row, parent segment or -1,
-    snapshot to start from if there is no parent, snapshot to save at its end or 0).
+    A *segment* is a run cut wherever recurrent state forks or is kept: (first row, end row, earlier segment or -1,
+    snapshot to start from if it continues no earlier segment, snapshot to save at its end or 0).
     """
 
     slots: Indices  # [rows], where each row's key and value go

@@ -83,7 +83,6 @@ class LetterProtocol(Protocol):
     """A subclass words the prompt: `opening(state) + closing(menu)` is the user's message."""
 
     letters: ClassVar[Sequence[str]] = string.ascii_uppercase
-    lead: ClassVar[str] = ""  # begins the model's answer for it
     rotatable: ClassVar[tuple[str, ...]] = ("choice", "noul")  # a score's order is its meaning
     temperature = 1.0
 
@@ -91,9 +90,9 @@ class LetterProtocol(Protocol):
         super().__init__(checkpoint, settings)
         frame = _frame(checkpoint, self.tokenizer)
         self._before = self.tokenizer.trusted(frame.before)
-        self._after = self.tokenizer.trusted(frame.after + self.lead)
+        self._after = self.tokenizer.trusted(frame.after)
         self._rotations = settings.rotations
-        self._label_ids: dict[str, int] = {}
+        self._label_ids: dict[tuple[str, str], int] = {}
 
     @abstractmethod
     def menu(self, question: Question) -> Menu:
@@ -107,6 +106,10 @@ class LetterProtocol(Protocol):
     def closing(self, menu: Menu) -> str:
         """The question's part of the message."""
 
+    def lead(self, menu: Menu) -> str:
+        """The start of the model's answer, written for it."""
+        return ""
+
     def labels(self, menu: Menu) -> Sequence[str]:
         """What the model would write for each option. Each must be one token."""
         return self.letters[: len(menu.options)]
@@ -117,10 +120,15 @@ class LetterProtocol(Protocol):
 
     def prompts(self, state: Text, menus: Sequence[Menu], whole_vocabulary: bool = False) -> list[Prompt]:
         prefix, rests = self.tokenizer.encode_branches(
-            self._before + self.opening(state), [self.closing(menu) + self._after for menu in menus]
+            self._before + self.opening(state), [self.closing(menu) + self._after + self.lead(menu) for menu in menus]
         )
         return [
-            Prompt(prefix, rest, tuple(map(self._label_id, self.labels(menu))), whole_vocabulary)
+            Prompt(
+                prefix,
+                rest,
+                tuple(self._label_id(self.lead(menu), label) for label in self.labels(menu)),
+                whole_vocabulary,
+            )
             for menu, rest in zip(menus, rests, strict=True)
         ]
 
@@ -166,13 +174,11 @@ class LetterProtocol(Protocol):
             total[order] += reading.logits
         return log_softmax(total / len(readings) / self.temperature)
 
-    def _label_id(self, label: str) -> int:
-        if label not in self._label_ids:
-            context = self.tokenizer.encode(self._after).tolist()
-            *start, last = self.tokenizer.encode(self._after + label).tolist()
+    def _label_id(self, lead: str, label: str) -> int:
+        if (lead, label) not in self._label_ids:
+            context = self.tokenizer.encode(self._after + lead).tolist()
+            *start, last = self.tokenizer.encode(self._after + lead + label).tolist()
             if start != context or self.tokenizer.decode([last]).strip() != label.strip():
-                raise ModelError(
-                    f"the protocol {self.name} needs {label!r} to be one token, and for this model it is not"
-                )
-            self._label_ids[label] = last
-        return self._label_ids[label]
+                raise ModelError(f"the protocol {self.name} needs {label!r} to be one token, and here it is not")
+            self._label_ids[lead, label] = last
+        return self._label_ids[lead, label]

@@ -11,7 +11,10 @@ from adjudge.engines.native.tree import Node, Tree
 from adjudge.kernels.block import Block, Indices
 from adjudge.models.rope import angles
 
-MIN_LANDMARK_GAP = 16  # tokens that a kept state must spare a later request
+# The tokens that a landmark's state must spare a later request to be worth writing out: few where prompts have
+# already parted, many where a second prompt is only a guess.
+MIN_SAVING, MIN_GUESSED_SAVING = 16, 256
+MIN_CUT = 64  # a shorter node is left for the next block, since cutting it would cost a saved state
 
 
 def needs_state(node: Node, planned: Container[Node] = ()) -> bool:
@@ -45,8 +48,7 @@ class Plan:
                 continue
             for node in self._missing(tree, end):
                 if len(node.tokens) > budget:
-                    # Cutting a short stretch would cost a saved state, and gain little.
-                    if self.nodes and len(node.tokens) < 4 * MIN_LANDMARK_GAP:
+                    if self.nodes and len(node.tokens) < MIN_CUT:
                         return
                     node = tree.split(node, budget)
                 self.nodes[node] = None
@@ -80,7 +82,7 @@ class Plan:
                 node.slots = store.slots.take(len(node.tokens))
         saves = {node: int(store.snapshots.take(1)[0]) for node in self._worth_saving()} if self._recurrent else {}
 
-        numbers = {node: number for number, node in enumerate(self.nodes)}
+        numbers: dict[Node, int] = {}
         chains: list[list[Node]] = []
         segments, row = [], 0
         for node in self.nodes:
@@ -89,7 +91,8 @@ class Plan:
                 chains[-1].append(node)
             else:
                 chains.append([node])
-            parent = numbers.get(node.parent, -1)
+            parent = numbers.get(node.parent, -1)  # a parent with a snapshot may itself come later, to be read
+            numbers[node] = len(segments)
             segments.append((row, row + len(node.tokens), parent, node.parent.snapshot or 0, saves.get(node, 0)))
             row += len(node.tokens)
         for node, snapshot in saves.items():
@@ -125,7 +128,8 @@ class Plan:
             gaps[node] = gaps.get(node.parent, 0 if node.parent.landmark else node.start) + len(node.tokens)
             if node.snapshot is not None:
                 continue
-            if node.landmark and gaps[node] >= MIN_LANDMARK_GAP and landmarks < MAX_SAVES:
+            least = MIN_SAVING if node.waiting > 1 or len(node.children) > 1 else MIN_GUESSED_SAVING
+            if node.landmark and gaps[node] >= least and landmarks < MAX_SAVES:
                 gaps[node] = 0
                 landmarks += 1
                 chosen.append(node)

@@ -17,18 +17,21 @@ from adjudge.kernels.cpu.tile import ATTENTION_ROWS, tile_of_vectors
 from adjudge.kernels.cpu.vector import (
     at,
     claim,
+    fma,
     load,
+    load_panel,
     maximum,
     per_word,
     row,
     splat,
+    splat_panel,
     store,
     store_pair,
     where_less,
     words,
 )
 
-KEYS = 96  # per block
+KEYS = 128  # per block
 MAX_PANELS = 4  # of queries that share one gathering of a block's keys and values
 POSITION, SCALE, PEAK, TOTAL = range(0, 4 * PANEL, PANEL)  # a panel's numbers for each query
 
@@ -135,39 +138,37 @@ def _absorb(start: int, count: int, panel: int, vectors: int, size: int, work: W
 
     for j in range(0, count, ATTENTION_ROWS):
         a, c = at(keys, j * padded), at(sums, j * PANEL)
-        tile_of_vectors(vectors, a, padded // pack, 1, queries, size // pack, c, False, c, 0)
+        tile_of_vectors(vectors, a, padded // pack, 1, queries, size // pack, c, False, None, 0)
 
-    seen_by_all = min(count, int(numbers[POSITION]) + 1 - start) // 2 * 2
-    for lane in range(0, vectors * LANES, LANES):
-        position, scale = load(numbers, POSITION + lane, None), load(numbers, SCALE + lane, None)
-        old_peak = load(numbers, PEAK + lane, None)
-        even_peak = odd_peak = old_peak
-        for j in range(0, count, 2):
-            even = load(sums, j * PANEL + lane, None) * scales[j]
-            odd = load(sums, (j + 1) * PANEL + lane, None) * scales[j + 1]
-            if j >= seen_by_all:
-                even = where_less(position, start + j, -np.inf, even)
-                odd = where_less(position, start + j + 1, -np.inf, odd)
-            store(scores, j * PANEL + lane, None, even)
-            store(scores, (j + 1) * PANEL + lane, None, odd)
-            even_peak, odd_peak = maximum(even_peak, even), maximum(odd_peak, odd)
-        peak = maximum(even_peak, odd_peak)
-        fading = exp2((old_peak - peak) * scale)
-        mass = load(numbers, TOTAL + lane, None) * fading
-        for j in range(0, count, 2):
-            even = exp2((load(scores, j * PANEL + lane, None) - peak) * scale)
-            odd = exp2((load(scores, (j + 1) * PANEL + lane, None) - peak) * scale)
-            store_pair(at(weights, j * PANEL), lane, PANEL, even, odd)
-            mass = mass + (even + odd)
-        store(numbers, PEAK + lane, None, peak)
-        store(numbers, TOTAL + lane, None, mass)
-        if start > 0:
-            for i in range(size):
-                store(outputs, i * PANEL + lane, None, load(outputs, i * PANEL + lane, None) * fading)
+    # Lanes past `vectors` hold leftovers, which are worked on and never read.
+    seen_by_all = int(numbers[POSITION]) + 1 - start
+    position, scale = load_panel(numbers, POSITION, None), load_panel(numbers, SCALE, None)
+    highest = splat_panel(-np.inf)
+    for j in range(-(-count // 2) * 2):
+        score = load_panel(sums, j * PANEL, None) * scales[j]
+        if j >= seen_by_all:
+            score = where_less(position, start + j, -np.inf, score)
+        store(scores, j * PANEL, None, score)
+        highest = maximum(highest, score)
+
+    old_peak = load_panel(numbers, PEAK, None)
+    peak = maximum(old_peak, highest * scale)
+    fading, shift = exp2(old_peak - peak, False), peak * -1.0
+    mass = load_panel(numbers, TOTAL, None) * fading
+    for j in range(0, count, 2):
+        even = exp2(fma(load_panel(scores, j * PANEL, None), scale, shift), pack == 2)
+        odd = exp2(fma(load_panel(scores, (j + 1) * PANEL, None), scale, shift), pack == 2)
+        store_pair(at(weights, j * PANEL), 0, PANEL, even, odd)
+        mass = mass + (even + odd)
+    store(numbers, PEAK, None, peak)
+    store(numbers, TOTAL, None, mass)
+    if start > 0:
+        for i in range(size):
+            store(outputs, i * PANEL, None, load_panel(outputs, i * PANEL, None) * fading)
 
     for i in range(0, size, ATTENTION_ROWS):
         a, c = at(values, i * pack), at(outputs, i * PANEL)
-        tile_of_vectors(vectors, a, 1, padded, weights, -(-count // 2) * 2 // pack, c, start > 0, c, 0)
+        tile_of_vectors(vectors, a, 1, padded, weights, -(-count // 2) * 2 // pack, c, start > 0, None, 0)
 
 
 @helper

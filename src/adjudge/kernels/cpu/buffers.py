@@ -10,7 +10,7 @@ _LINE = 64
 _CHUNK = 256 * 2**20  # NumPy asks for huge pages for large arrays; what is never written costs nothing
 
 
-def _aligned(size: int) -> NDArray[np.uint8]:
+def aligned(size: int) -> NDArray[np.uint8]:
     memory = np.zeros(size + _LINE, np.uint8)
     return memory[-memory.ctypes.data % _LINE :][:size]
 
@@ -19,12 +19,12 @@ class Arena:
     """Zeroed arrays that live as long as the model, cut from large chunks."""
 
     def __init__(self) -> None:
-        self._free = _aligned(0)
+        self._free = aligned(0)
 
     def take(self, shape: tuple[int, ...], dtype: DTypeLike) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if size > len(self._free):
-            self._free = _aligned(max(size, _CHUNK))
+            self._free = aligned(max(size, _CHUNK))
         taken, self._free = self._free[:size], self._free[-(-size // _LINE) * _LINE :]
         return taken.view(dtype).reshape(shape)
 
@@ -38,5 +38,5 @@ class Scratch:
     def __call__(self, name: str, shape: tuple[int, ...], dtype: DTypeLike = np.float32) -> NDArray[Any]:
         size = math.prod(shape) * np.dtype(dtype).itemsize
         if name not in self._memory or len(self._memory[name]) < size:
-            self._memory[name] = _aligned(2 * size)
+            self._memory[name] = aligned(2 * size)
         return np.ndarray(shape, dtype, self._memory[name])

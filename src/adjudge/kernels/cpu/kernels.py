@@ -1,5 +1,6 @@
 """The tuned CPU kernels behind the common interface: tensors become arrays, and each call gets its working memory."""
 
+import math
 from collections.abc import Sequence
 from functools import reduce
 from typing import NamedTuple
@@ -12,7 +13,7 @@ from torch import Tensor
 from adjudge.kernels.base import Attention, DeltaRule, Kernels, KeyValues, Norm, Snapshots
 from adjudge.kernels.block import Block
 from adjudge.kernels.cpu import attention, delta, products, rows
-from adjudge.kernels.cpu.buffers import Arena, Scratch
+from adjudge.kernels.cpu.buffers import Arena, Scratch, aligned
 from adjudge.kernels.cpu.rows import Array
 from adjudge.kernels.cpu.target import LANES, PANEL
 from adjudge.kernels.cpu.vector import HALF
@@ -63,6 +64,9 @@ class CpuKernels(Kernels):
 
     def begin(self) -> None:
         numba.set_num_threads(self.threads)  # Numba keeps this per calling thread
+
+    def empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
+        return torch.from_numpy(aligned(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
     def pack(self, parts: Sequence[Tensor], bias: Tensor | None, *, normed: bool, gated: bool = False) -> PackedMatrix:
         sizes, depth = [len(part) for part in parts], parts[0].shape[1]

@@ -7,16 +7,18 @@ import numpy as np
 from numba import prange
 from numpy.typing import NDArray
 
-from adjudge.kernels.cpu.target import LANES, helper, inlined, kernel
+from adjudge.kernels.cpu.target import LANES, PANEL, helper, inlined, kernel
 from adjudge.kernels.cpu.vector import (
     fma,
     is_integer,
     largest,
     load,
+    load_panel,
     maximum,
     row,
     shift_into_exponent,
     splat,
+    splat_panel,
     store,
     total,
     where_less,
@@ -33,28 +35,30 @@ _MAX_LENGTH = 46_340  # two int16 rows no longer than this have a dot product th
 
 
 @inlined
-def exp2(x: Vec) -> Vec:
-    """2**x for x up to 127. Exactly 1 at 0, and exactly 0 from -127 down."""
+def exp2(x: Vec, coarse: bool) -> Vec:
+    """2**x for x up to 127. Exactly 1 at 0, and exactly 0 from -127 down. `coarse` is good to 6e-5."""
     x = maximum(-127.0, x)
     shifted = x + _ROUNDER
     fraction = x - (shifted - _ROUNDER)
-    series = fma(fraction, _EXP2_SERIES[0], _EXP2_SERIES[1])
-    for term in _EXP2_SERIES[2:]:
-        series = fma(series, fraction, term)
+    series = fma(fraction, _EXP2_SERIES[2], _EXP2_SERIES[3])
+    if not coarse:
+        series = fma(fma(fraction, _EXP2_SERIES[0], _EXP2_SERIES[1]), fraction, _EXP2_SERIES[2])
+        series = fma(series, fraction, _EXP2_SERIES[3])
+    series = fma(fma(series, fraction, _EXP2_SERIES[4]), fraction, _EXP2_SERIES[5])
     return fma(series, fraction, 1.0) * shift_into_exponent(shifted)
 
 
 @inlined
 def times_sigmoid(value: Vec, gate: Vec) -> Vec:
     power = gate * -LOG2_E
-    return value / (exp2(where_less(126.0, power, 126.0, power)) + 1.0)
+    return value / (exp2(where_less(126.0, power, 126.0, power), False) + 1.0)
 
 
 @inlined
 def sum_of_squares(source: Pointer, size: int) -> np.float32:
-    sums = splat(0.0)
-    for i in range(0, size, LANES):
-        x = load(source, i, size)
+    sums = splat_panel(0.0)
+    for i in range(0, size, PANEL):
+        x = load_panel(source, i, size)
         sums = fma(x, x, sums)
     return total(sums)
 
@@ -62,8 +66,8 @@ def sum_of_squares(source: Pointer, size: int) -> np.float32:
 @inlined
 def rms_norm(source: Pointer, size: int, weight: Pointer, eps: float, target: Pointer) -> None:
     factor = np.float32(1) / np.sqrt(sum_of_squares(source, size) / np.float32(size) + np.float32(eps))
-    for i in range(0, size, LANES):
-        store(target, i, size, load(source, i, size) * factor * load(weight, i, size))
+    for i in range(0, size, PANEL):
+        store(target, i, size, load_panel(source, i, size) * factor * load_panel(weight, i, size))
 
 
 @inlined
@@ -82,17 +86,17 @@ def round_row(source: Pointer, size: int, target: Pointer) -> np.float32:
     if not is_integer(target):
         copy(source, size, target)
         return np.float32(1)
-    peaks = splat(0.0)
-    for i in range(0, size, LANES):
-        x = load(source, i, size)
-        peaks = maximum(peaks, x * x)
+    sums = peaks = splat_panel(0.0)
+    for i in range(0, size, PANEL):
+        x = load_panel(source, i, size)
+        sums, peaks = fma(x, x, sums), maximum(peaks, x * x)
     # Rounding adds at most sqrt(size) / 2 to the length. A NaN in the row ends up in the scale.
-    scale = np.sqrt(sum_of_squares(source, size)) / (np.float32(_MAX_LENGTH) - np.sqrt(np.float32(size)))
-    by_peak = np.sqrt(largest(peaks)) / np.float32(32_766)
-    scale = (by_peak if by_peak > scale else scale) + np.float32(1e-20)
+    length = np.float32(_MAX_LENGTH) - np.sqrt(np.float32(size))
+    by_length, by_peak = total(sums) * (np.float32(1) / (length * length)), largest(peaks) * np.float32(32_766**-2)
+    scale = np.sqrt((by_peak if by_peak > by_length else by_length) + np.float32(1e-36))
     inverse = np.float32(1) / scale
-    for i in range(0, size, LANES):
-        store(target, i, size, load(source, i, size) * inverse)
+    for i in range(0, size, PANEL):
+        store(target, i, size, load_panel(source, i, size) * inverse)
     return scale
 
 

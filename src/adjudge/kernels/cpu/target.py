@@ -33,14 +33,18 @@ def _cache_folder() -> str:
 _CACHE_FOLDER = _cache_folder()
 
 
+# No fast-math, so every sum keeps the order written. No runtime, so no array is reference-counted across threads.
+_HELPER = {"error_model": "numpy", "no_cpython_wrapper": True, "no_cfunc_wrapper": True, "_nrt": False}
+
+
 def helper(function: Callable[..., Any]) -> Any:
-    """Compile a function that only kernels call. No fast-math anywhere: every sum keeps the order written."""
-    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True)(function)
+    """Compile a function that only kernels call. It cannot allocate."""
+    return numba.njit(**_HELPER)(function)
 
 
 def inlined(function: Callable[..., Any]) -> Any:
     """A helper that takes or returns vectors, which must stay in registers."""
-    return numba.njit(error_model="numpy", no_cpython_wrapper=True, no_cfunc_wrapper=True, forceinline=True)(function)
+    return numba.njit(**_HELPER, forceinline=True)(function)
 
 
 def kernel(function: Callable[..., Any]) -> Any:

@@ -40,7 +40,9 @@ def _multiply_add(builder: Any, dtype: Any, sums: Value, a: Value, b: Value) -> 
     )
 
 
-def _emit(builder: Any, rows: int, width: int, dtypes: tuple[Any, Any], args: Sequence[Value]) -> None:
+def _emit(
+    builder: Any, rows: int, width: int, dtypes: tuple[Any, Any], prefetching: bool, args: Sequence[Value]
+) -> None:
     a, a_row, a_step, b, steps, c, resume, ahead, ahead_step = args
     a_dtype, b_dtype = dtypes
     paired = a_dtype != types.float32
@@ -56,7 +58,8 @@ def _emit(builder: Any, rows: int, width: int, dtypes: tuple[Any, Any], args: Se
             builder.store(v.read(builder, place, sum_type), sums[key])
 
     with cgutils.for_range(builder, steps) as loop:
-        v.emit_prefetch(builder, v.offset(builder, ahead, builder.mul(loop.index, ahead_step)))
+        if prefetching:
+            v.emit_prefetch(builder, v.offset(builder, ahead, builder.mul(loop.index, ahead_step)))
         b_row = v.offset(builder, b, builder.mul(loop.index, I64(PANEL * column_bytes)))
         columns = []
         for j in range(width):
@@ -86,13 +89,13 @@ def _tile_of(shapes: Sequence[tuple[int, int]]) -> Any:
         steps: Value,
         c: Value,  # rows of PANEL sums: int32 for int16 operands, otherwise float32
         resume: Value,  # whether the sums start from `c`
-        ahead: Value,  # memory to prefetch meanwhile
+        ahead: Value,  # memory to prefetch meanwhile, or None
         ahead_step: Value,  # bytes of it per step
     ) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
             for number, (rows, width) in enumerate(shapes, 1):
                 with builder.if_then(builder.icmp_signed("==", args[0], I64(number))):
-                    _emit(builder, rows, width, (a.dtype, b.dtype), args[1:])
+                    _emit(builder, rows, width, (a.dtype, b.dtype), ahead != types.none, args[1:])
 
         n = types.int64
         return types.none(n, a, n, n, b, n, c, types.boolean, ahead, n), generate
