@@ -1,0 +1,1 @@
+"""Models that run behind another program's HTTP API."""
