@@ -1,0 +1,112 @@
+"""Which model a side is, and whether two sides can be held against each other."""
+
+import hashlib
+import platform
+import sys
+from functools import lru_cache
+from importlib.metadata import version
+from pathlib import Path
+
+from adjudge.checkpoint import SMALL_FILES, Checkpoint
+from adjudge.engines import split_model
+from adjudge.errors import ModelError
+from adjudge.gate.record import Source
+from adjudge.settings import Settings
+
+_LIBRARIES = ("adjudge", "numba", "numpy", "tokenizers", "torch", "transformers")
+_QUANTISED = ("quantization_config", "quantization")  # the keys of transformers and of MLX
+
+
+def versions() -> dict[str, str]:
+    """Of Python, the system, and the libraries that this process has used."""
+    used = {name: version(name) for name in _LIBRARIES if name in sys.modules}
+    return {"python": platform.python_version(), "system": f"{platform.system()} {platform.machine()}", **used}
+
+
+@lru_cache(maxsize=256)
+def _sha256(path: Path, *_state: int) -> str:
+    """`_state` makes a changed file a new entry. Both sides usually read the same files."""
+    with path.open("rb") as file:
+        return hashlib.file_digest(file, "sha256").hexdigest()
+
+
+def hashes(checkpoint: Checkpoint) -> dict[str, str]:
+    """Of the files that are on this machine so far."""
+    paths = [checkpoint.folder / name for name in SMALL_FILES if checkpoint.has(name)]
+    paths += sorted(checkpoint.folder.glob("*.safetensors"))
+    try:
+        return {path.name: _sha256(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths}
+    except OSError as error:
+        raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
+
+
+def describe(model: str, checkpoint: Checkpoint, protocol: str, settings: Settings) -> Source:
+    """All that a local model's files say about it. Nothing is loaded, and no weights are downloaded."""
+    original = checkpoint.config.get("source_model")
+    return Source(
+        model=split_model(model)[1],
+        repository=checkpoint.repository,
+        revision=checkpoint.revision,
+        files=hashes(checkpoint),
+        converted=bool(original) or any(key in checkpoint.config for key in _QUANTISED),
+        original=str(original) if original else None,
+        protocol=protocol,
+        effort=settings.effort,
+        rotations=settings.rotations,
+    )
+
+
+def pinned(source: Source) -> str:
+    """The name that loads these very files."""
+    return f"{source.repository}@{source.revision}" if source.repository and source.revision else source.model
+
+
+def original_of(source: Source) -> str:
+    """The name of the default oracle."""
+    if source.original:
+        return source.original
+    if source.converted or not (source.files or source.repository):
+        raise ModelError(f"the original of {source.model} is not known; name it, or a record of it, with --oracle")
+    return pinned(source)
+
+
+def _weights(source: Source) -> set[str]:
+    return {digest for name, digest in source.files.items() if name not in SMALL_FILES}
+
+
+def _hub_name(source: Source) -> tuple[str | None, str | None]:
+    """The repository and revision of the original weights, as far as they are known."""
+    if not source.converted:
+        return source.repository, source.revision
+    repository, _, revision = (source.original or "").partition("@")
+    return (repository, revision or None) if repository and not Path(repository).is_dir() else (None, None)
+
+
+def same_model(oracle: Source, candidate: Source) -> bool | None:
+    """Whether both sides descend from the same weights. None if that cannot be told."""
+    fewer, more = sorted([_weights(oracle), _weights(candidate)], key=len)
+    if fewer and fewer <= more:  # a download may be unfinished, and a folder may hold a second copy
+        return True
+    if fewer and not (oracle.converted or candidate.converted):
+        return False
+    if candidate.original in (oracle.model, pinned(oracle)):
+        return True
+    (ours, our_revision), (theirs, their_revision) = _hub_name(oracle), _hub_name(candidate)
+    if not (ours and theirs):
+        return None
+    return ours.lower() == theirs.lower() and (our_revision == their_revision or not (our_revision and their_revision))
+
+
+def require_match(oracle: Source, candidate: Source, ported: bool) -> None:
+    """Refuse a record that was made for another model, or for another way of asking it."""
+    if not ported and same_model(oracle, candidate) is False:
+        raise ModelError(
+            f"the record was made for another model: the oracle is {pinned(oracle)}, and the candidate "
+            f"{pinned(candidate)} has other weights; if they were converted from the oracle's, add --ported"
+        )
+    for setting in ("protocol", "effort", "rotations"):
+        ours, theirs = getattr(oracle, setting), getattr(candidate, setting)
+        if None not in (ours, theirs) and ours != theirs:
+            raise ModelError(
+                f"the record was made with other settings: the oracle has --{setting} {ours}, the candidate {theirs}"
+            )

@@ -1,0 +1,97 @@
+"""Putting one side through the requests, and what that costs."""
+
+import sys
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Literal
+
+import psutil
+from pydantic import BaseModel
+from rich.console import Console
+from rich.progress import track
+
+from adjudge.gate.control import run_controls
+from adjudge.gate.hosts import Host, LocalHost
+from adjudge.gate.identity import versions
+from adjudge.gate.record import Case, Controls, Record, Reruns, Source
+from adjudge.schema import Noul
+
+Role = Literal["oracle", "candidate", "probe"]
+
+RERUN_REQUESTS = 8
+_MEMORY_INTERVAL = 0.05
+_WARMING = {"warming": Noul(instructions="Is this a text?")}
+
+
+class Assignment(BaseModel):
+    """A `probe` answers its requests and nothing else. A `candidate` also runs them again in other circumstances."""
+
+    role: Role
+    source: Source
+    cases: list[Case]
+    max_dp: float
+    controls: Controls = Controls()  # the oracle's
+
+
+@contextmanager
+def watching_memory(source: Source) -> Iterator[None]:
+    """Note this process's highest resident size. The system's own figure would include the parent process's."""
+    process, done = psutil.Process(), threading.Event()
+
+    def sample() -> None:
+        source.peak_memory_bytes = max(source.peak_memory_bytes or 0, process.memory_info().rss)
+
+    def watch() -> None:
+        while not done.wait(_MEMORY_INTERVAL):
+            sample()
+
+    watcher = threading.Thread(target=watch, daemon=True)
+    watcher.start()
+    try:
+        yield
+    finally:
+        done.set()
+        watcher.join()
+        sample()
+
+
+def _sample(cases: list[Case]) -> list[Case]:
+    """Requests of every size, from the shortest to the longest, and the one with the most questions."""
+    by_size = sorted(cases, key=lambda case: len(case.key))
+    spread = [by_size[n * (len(cases) - 1) // (RERUN_REQUESTS - 2)] for n in range(RERUN_REQUESTS - 1)]
+    return list({case.id: case for case in [*spread, max(cases, key=lambda c: len(c.request.questions))]}.values())
+
+
+def _rerun(host: Host, cases: list[Case], reruns: Reruns) -> None:
+    reruns.last.append(host.alone(cases[0]))  # with all that the other requests left behind
+    host.forget()
+    reruns.last.append(host.alone(cases[0]))  # and computed afresh
+    for case in _sample(cases):
+        host.forget()
+        reruns.alone.append(host.alone(case))
+        host.forget()
+        # Another question first, so that the cache holds the state and not the finished answer.
+        host.alone(Case(id=case.id, request=case.request.model_copy(update={"questions": _WARMING})))
+        reruns.cached.append(host.alone(case))
+
+
+def record_side(host: Host, assignment: Assignment) -> Record:
+    cases, source, reruns, controls = assignment.cases, assignment.source, Reruns(), Controls()
+    if assignment.role == "probe":
+        rows = list(map(host.alone, cases))
+    else:
+        if assignment.role == "candidate":
+            reruns.first = host.alone(cases[0])
+            host.forget()
+        console, hidden = Console(stderr=True), not sys.stderr.isatty()
+        rows = list(track(host.together(cases), assignment.role, len(cases), console=console, disable=hidden))
+        if assignment.role == "candidate":
+            _rerun(host, cases, reruns)
+        controls = run_controls(host, rows, assignment.controls, assignment.max_dp)
+    source.forward_seconds = host.seconds
+    if isinstance(host, LocalHost):
+        engine = host.decider.engine
+        source.engine, source.precision, source.device = engine.name, engine.precision, engine.device
+        source.exact, source.own_prompt, source.versions = engine.exact, False, versions()
+    return Record(source=source, rows=rows, reruns=reruns, controls=controls)

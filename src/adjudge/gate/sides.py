@@ -1,0 +1,139 @@
+"""The kinds of thing that can be the gate's oracle or candidate. Each ends up as a record."""
+
+import os
+from abc import ABC, abstractmethod
+from contextlib import suppress
+from pathlib import Path
+
+from adjudge.decider import Decider
+from adjudge.engines import as_reference
+from adjudge.errors import AdjudgeError, RequestError
+from adjudge.gate.hosts import LocalHost, RemoteHost
+from adjudge.gate.identity import describe, hashes, pinned
+from adjudge.gate.inputs import read_record
+from adjudge.gate.record import Case, Record, Row, Source
+from adjudge.gate.recording import Assignment, record_side, watching_memory
+from adjudge.gate.worker import record_in_new_process
+from adjudge.loading import find_checkpoint
+from adjudge.protocols import open_protocol
+from adjudge.protocols.base import Protocol
+from adjudge.remote.systemone import SystemOneClient, is_url
+from adjudge.settings import Settings
+
+SideLike = str | os.PathLike[str] | Record | Decider
+
+
+class Side(ABC):
+    source: Source  # as far as it is known before the run
+
+    @abstractmethod
+    def record(self, assignment: Assignment) -> Record: ...
+
+    def probe(self, case: Case) -> None:  # noqa: B027
+        """Raise now, before the oracle's slow run, if this side cannot run at all."""
+
+    def protocol(self) -> Protocol | None:
+        """The way from this side's logits to its answers, if adjudge has it."""
+        return None
+
+
+class Named(Side):
+    """A local model, loaded only in other processes."""
+
+    def __init__(self, model: str, settings: Settings) -> None:
+        self.model, self.settings, self._checkpoint = model, settings, find_checkpoint(model)
+        self._protocol = open_protocol(self._checkpoint, settings)
+        self.source = describe(model, self._checkpoint, self._protocol.name, settings)
+        self._probed: Record | None = None
+
+    def probe(self, case: Case) -> None:
+        """This is also the run in a new process."""
+        assignment = Assignment(role="probe", source=self.source, cases=[case], max_dp=0)
+        self._probed = record_in_new_process(self.model, self.settings, assignment)
+
+    def record(self, assignment: Assignment) -> Record:
+        record = record_in_new_process(self.model, self.settings, assignment)
+        record.source.files = hashes(self._checkpoint)  # the run may have downloaded the weights
+        if self._probed:
+            record.reruns.new_process = self._probed.rows[0]
+        return record
+
+    def protocol(self) -> Protocol:
+        return self._protocol
+
+
+class Loaded(Side):
+    """A `Decider` of the caller's. It may have been changed in memory, so no files vouch for it."""
+
+    def __init__(self, decider: Decider) -> None:
+        self.decider = decider
+        self.source = Source(model=decider.name, protocol=decider.protocol.name)
+
+    def record(self, assignment: Assignment) -> Record:
+        with watching_memory(assignment.source):
+            return record_side(LocalHost(self.decider), assignment)
+
+    def protocol(self) -> Protocol:
+        return self.decider.protocol
+
+
+class Served(Side):
+    def __init__(self, url: str) -> None:
+        self.url = url
+        with SystemOneClient(url) as client:
+            self.source, self.origin = Source(model=client.name, engine="server"), client.origin
+
+    def probe(self, case: Case) -> None:
+        self.record(Assignment(role="probe", source=self.source.model_copy(), cases=[case], max_dp=0))
+
+    def record(self, assignment: Assignment) -> Record:
+        with SystemOneClient(self.url) as client:
+            record = record_side(host := RemoteHost(client), assignment)
+        record.source.versions = {"model": host.model} if host.model else {}
+        return record
+
+
+class Recorded(Side):
+    def __init__(self, record: Record) -> None:
+        self.stored, self.source = record, record.source
+
+    def record(self, assignment: Assignment) -> Record:
+        """The rows of the assignment's requests, found by their content and given its names."""
+        stored = {row.key: row for row in self.stored.rows}
+        rows = []
+        for case in assignment.cases:
+            if case.key not in stored and assignment.role == "oracle":
+                raise RequestError(f"the oracle's record was made for other requests: it lacks {case.id!r}")
+            row = stored.get(case.key) or Row(id=case.id, request=case.request, error="its record lacks this request")
+            rows.append(row.model_copy(update={"id": case.id, "part": case.part}))
+        names = {stored[case.key].id: case.id for case in assignment.cases if case.key in stored}
+        controls = self.stored.controls.model_copy(
+            update={
+                kind: row.model_copy(update={"id": names[row.id]}) if row and row.id in names else None
+                for kind, row in self.stored.controls
+            }
+        )
+        whole = len(names) == len(self.stored.rows)
+        changes = {"rows": rows, "controls": controls, "left_out": self.stored.left_out if whole else {}}
+        return self.stored.model_copy(update=changes)
+
+    def protocol(self) -> Protocol | None:
+        if self.source.protocol:
+            with suppress(AdjudgeError):  # the model's files may be on another machine only
+                settings = Settings(protocol=self.source.protocol, rotations=self.source.rotations or 1)
+                return open_protocol(find_checkpoint(pinned(self.source)), settings)
+        return None
+
+
+def open_side(given: SideLike, settings: Settings, reference: bool = False) -> Side:
+    """A `reference` model runs on transformers, unless its name picks an engine."""
+    if isinstance(given, Record):
+        return Recorded(given)
+    if isinstance(given, Decider):
+        return Loaded(given)
+    name = os.fspath(given)
+    if is_url(name):
+        return Served(name)
+    if name.lower().endswith(".json") and not Path(name).is_dir():
+        return Recorded(read_record(Path(name).expanduser(), settings.effort))
+    return Named(as_reference(name) if reference else name, settings)
