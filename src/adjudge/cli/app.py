@@ -6,7 +6,9 @@ from typing import Annotated
 
 import typer
 
+from adjudge.cli.compare import compare
 from adjudge.cli.decide import decide
+from adjudge.cli.gate import gate
 from adjudge.cli.prompt import prompt
 from adjudge.cli.serve import serve
 from adjudge.cli.terminal import say
@@ -16,6 +18,8 @@ app = typer.Typer(add_completion=False, no_args_is_help=True, rich_markup_mode=N
 app.command()(decide)
 app.command()(prompt)
 app.command()(serve)
+app.command()(gate)
+app.command()(compare)
 
 
 def _show_version(wanted: bool) -> None:
