@@ -71,3 +71,4 @@ def main() -> None:
             sys.exit(130)
     result.warnings = [str(warning.message) for warning in caught if issubclass(warning.category, AdjudgeWarning)]
     Path(sys.argv[1]).write_text(result.model_dump_json(), encoding="utf-8")
+    os._exit(0)  # taking PyTorch apart object by object would cost a second
