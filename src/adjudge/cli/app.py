@@ -6,6 +6,7 @@ from typing import Annotated
 
 import typer
 
+from adjudge.cli.batch import batch
 from adjudge.cli.compare import compare
 from adjudge.cli.decide import decide
 from adjudge.cli.gate import gate
@@ -20,6 +21,7 @@ app.command()(prompt)
 app.command()(serve)
 app.command()(gate)
 app.command()(compare)
+app.command()(batch)
 
 
 def _show_version(wanted: bool) -> None:

@@ -1,0 +1,101 @@
+"""Who answers the requests. The local run and every Ray worker use the same two functions."""
+
+import math
+from collections import deque
+from collections.abc import Generator, Iterable
+from contextlib import closing
+from typing import NamedTuple, Protocol
+
+from pydantic import BaseModel
+
+from adjudge.decider import Decider
+from adjudge.schema import Request
+from adjudge.tables import Questions
+from adjudge.tables.table import as_json
+
+PROBE_STATE = "Seven blue notes, perhaps on Tuesday."
+# How far a log-probability of the probe may move before the model counts as another one.
+EXACT_TOLERANCE, ROUGH_TOLERANCE = 1e-3, 0.05
+
+
+class Work(NamedTuple):
+    key: bytes  # the same for equal requests
+    request: Request
+
+
+class Outcome(NamedTuple):
+    key: bytes
+    answers: bytes | None  # the wire format's `answers`
+    error: str | None
+
+
+class Signature(BaseModel):
+    """A model, known by how it answers the job's questions about a fixed state.
+
+    That shows a change of weights, wording or settings behind any engine, and lets a model's folder move.
+    """
+
+    name: str
+    protocol: str
+    precision: str
+    exact: bool
+    probe: list[float]  # log-probabilities; empty if the model refused the probe
+
+    def __str__(self) -> str:
+        return f"{self.name} ({self.protocol}, {self.precision})"
+
+    def matches(self, other: "Signature") -> bool:
+        if (self.protocol, self.precision) != (other.protocol, other.precision):
+            return False
+        if not (self.probe and other.probe):
+            return self.name == other.name
+        tolerance = EXACT_TOLERANCE if self.exact and other.exact else ROUGH_TOLERANCE
+        pairs = zip(self.probe, other.probe, strict=False)
+        return len(self.probe) == len(other.probe) and all(abs(a - b) <= tolerance for a, b in pairs)
+
+
+def signature(decider: Decider, questions: Questions) -> Signature:
+    [job] = decider.stream([Request(state=PROBE_STATE, questions=questions)])
+    answers = job.response.answers.values() if job.response else ()
+    return Signature(
+        name=decider.name,
+        protocol=decider.protocol.name,
+        precision=decider.engine.precision,
+        exact=decider.engine.exact,
+        probe=[math.log(p + 1e-9) for answer in answers for p in answer.probabilities.values()],
+    )
+
+
+def outcomes(decider: Decider, work: Iterable[Work]) -> Generator[Outcome, None, None]:
+    keys: deque[bytes] = deque()
+
+    def requests() -> Generator[Request, None, None]:
+        for key, request in work:
+            keys.append(key)
+            yield request
+
+    with closing(decider.stream(requests())) as jobs:
+        for job in jobs:
+            if job.response:
+                yield Outcome(keys.popleft(), as_json(job.response.answers), None)
+            else:
+                yield Outcome(keys.popleft(), None, str(job.error))
+
+
+class Workers(Protocol):
+    def signature(self, questions: Questions) -> Signature:
+        """Loads the model if need be. It is called before `answer`."""
+
+    def answer(self, work: Iterable[Work], count: int) -> Generator[Outcome, None, None]:
+        """An outcome for each of the `count` pieces of work, in any order."""
+
+
+class LocalWorker:
+    def __init__(self, decider: Decider) -> None:
+        self._decider = decider
+
+    def signature(self, questions: Questions) -> Signature:
+        return signature(self._decider, questions)
+
+    def answer(self, work: Iterable[Work], count: int) -> Generator[Outcome, None, None]:
+        return outcomes(self._decider, work)

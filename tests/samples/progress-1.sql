@@ -1,0 +1,11 @@
+PRAGMA application_id = 1633970786;
+PRAGMA user_version = 1;
+BEGIN TRANSACTION;
+CREATE TABLE facts (name TEXT PRIMARY KEY, value TEXT NOT NULL);
+INSERT INTO "facts" VALUES('input','"0408ea81a9e3bc706281a3ae7bfef8f595a8be9cc03cf3963f0fc590c30c45c6"');
+INSERT INTO "facts" VALUES('questions','"78f64e289ba93c53901a08e3212bfd16"');
+INSERT INTO "facts" VALUES('choice of state or image columns','"[[\"text\"],[]]"');
+INSERT INTO "facts" VALUES('model','{"name": "sample", "protocol": "openjev", "precision": "float32", "exact": true, "probe": []}');
+CREATE TABLE outcomes (key BLOB PRIMARY KEY, answers BLOB, error TEXT);
+INSERT INTO "outcomes" VALUES(X'16E496CEF06A3579D2BB96BA872B48D4',X'7B22616E677279223A7B2274797065223A226E6F756C222C226E6F756C223A302E32357D7D',NULL);
+COMMIT;
