@@ -1,0 +1,43 @@
+"""The least time that this machine's matrix rate allows for a request."""
+
+import math
+import timeit
+from collections.abc import Callable, Sequence
+from itertools import pairwise
+from os.path import commonprefix
+
+import torch
+
+from adjudge.kernels.base import Kernels, Norm
+from adjudge.models.config import Config
+from adjudge.models.decoder import tensor_shapes
+
+ROWS, DEPTH, WIDTH = 384, 1024, 4096  # small enough to stay in cache, which gives the highest rate
+
+
+def matrix_rates(kernels: Kernels) -> dict[str, float]:
+    """FLOP/s of each way to multiply at the kernels' precision. The floor takes the best."""
+    dtype = torch.float32 if kernels.precision == "float32" else torch.bfloat16
+    x, weight = torch.randn(ROWS, DEPTH), torch.randn(WIDTH, DEPTH).to(dtype)
+    narrow, packed = x.to(dtype), torch.ops.mkldnn._reorder_linear_weight(weight, ROWS)
+    norm, matrix = Norm(torch.ones(DEPTH), 1e-6), kernels.pack([weight], None, normed=True)
+    products: dict[str, Callable[[], object]] = {
+        "PyTorch": lambda: torch.nn.functional.linear(narrow, weight),
+        "oneDNN packed": lambda: torch.ops.mkldnn._linear_pointwise(narrow, packed, None, "none", [], ""),
+        "adjudge": lambda: kernels.project(x, norm, matrix),
+    }
+    return {
+        name: 2 * ROWS * DEPTH * WIDTH * 5 / min(timeit.repeat(run, number=5, repeat=20))
+        for name, run in products.items()
+    }
+
+
+def layer_parameters(config: Config) -> int:
+    shapes = tensor_shapes(config, config.num_hidden_layers)
+    return sum(math.prod(shape) for name, shape in shapes.items() if name.startswith("layers."))
+
+
+def distinct_tokens(prompts: Sequence[list[int]]) -> int:
+    """The size of the prompts' prefix tree."""
+    neighbours = pairwise([[], *sorted(prompts)])
+    return sum(len(ids) - len(commonprefix([before, ids])) for before, ids in neighbours)  # noqa: RUF071
