@@ -23,11 +23,14 @@ needs_dot16 = pytest.mark.skipif(not DOT16, reason="this processor lacks AVX-512
     ("precision", "tolerance"), [("float32", 2e-5), pytest.param("bfloat16", 1e-2, marks=needs_dot16)]
 )
 @given(
-    rows=st.integers(0, 20), half_depth=st.integers(1, 700), half_width=st.integers(1, 100), threads=st.integers(1, 2)
+    rows=st.integers(0, 20),
+    quarter_depth=st.integers(1, 350),
+    half_width=st.integers(1, 100),
+    threads=st.integers(1, 2),
 )
-def test_a_gated_mlp_of_any_shape(precision, tolerance, rows, half_depth, half_width, threads):
+def test_a_gated_mlp_of_any_shape(precision, tolerance, rows, quarter_depth, half_width, threads):
     torch.manual_seed(rows)
-    depth, width = 2 * half_depth, 2 * half_width
+    depth, width = 4 * quarter_depth, 2 * half_width
     gate, up = (torch.randn(2, width, depth) / depth**0.5).bfloat16()
     down = (torch.randn(depth, width) / width**0.5).bfloat16()
     x, scale, bias = torch.randn(rows, depth), torch.randn(depth), torch.randn(2 * width)
@@ -45,7 +48,7 @@ def test_a_gated_mlp_of_any_shape(precision, tolerance, rows, half_depth, half_w
 
 
 @needs_dot16
-@pytest.mark.parametrize("depth", [2, 64, 5120])
+@pytest.mark.parametrize("depth", [4, 64, 5120])
 def test_integer_sums_cannot_overflow(depth):
     """Parallel rows give the largest dot product, and a lone outlier the largest element."""
     outlier = torch.zeros(depth).index_fill(0, torch.tensor(0), -1e4)
@@ -60,7 +63,7 @@ def test_integer_sums_cannot_overflow(depth):
 @pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float16])
 def test_16_bit_weights_stay_16_bit_under_float32_arithmetic(dtype):
     weight = torch.ones(128, 64, dtype=dtype)
-    assert CpuKernels("float32", 1).pack([weight], None, normed=True).panels.nbytes == weight.nbytes
+    assert CpuKernels("float32", 1).pack([weight], None, normed=True).panels.values.nbytes == weight.nbytes
 
 
 @pytest.mark.skipif(platform.machine() != "x86_64", reason="AVX2 is an x86 instruction set")

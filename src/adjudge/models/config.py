@@ -23,7 +23,7 @@ class Config(BaseModel):
     rotary_share: ClassVar[float | None] = None  # the default, where the architecture may turn only part of a head
 
     vocab_size: PositiveInt
-    hidden_size: PositiveInt = Field(multiple_of=2)
+    hidden_size: PositiveInt = Field(multiple_of=4)
     intermediate_size: PositiveInt = Field(multiple_of=2)
     num_hidden_layers: PositiveInt = Field(le=4096)
     num_attention_heads: PositiveInt

@@ -14,11 +14,12 @@ from adjudge.kernels.base import Attention, DeltaRule, Kernels, KeyValues, Norm,
 from adjudge.kernels.block import Block
 from adjudge.kernels.cpu import attention, delta, products, rows
 from adjudge.kernels.cpu.buffers import Arena, Scratch, aligned
-from adjudge.kernels.cpu.rows import Array
+from adjudge.kernels.cpu.rows import Array, Operand
 from adjudge.kernels.cpu.target import LANES, PANEL
+from adjudge.kernels.cpu.tile import FOLDED_COLUMNS
 from adjudge.kernels.cpu.vector import HALF
 
-_NO_NORM = np.empty(0, np.float32)
+_NO_NORM, _NO_TERMS = np.empty(0, np.float32), np.empty(0, np.int32)
 
 
 def _array(tensor: Tensor) -> Array:
@@ -34,9 +35,7 @@ def _tensor(array: Array) -> Tensor:
 
 
 class PackedMatrix(NamedTuple):
-    panels: Array
-    scales: Array
-    bias: Array
+    panels: products.Panels
     outputs: int
     gated: bool
 
@@ -80,39 +79,41 @@ class CpuKernels(Kernels):
         stored = torch.bfloat16 if self._narrow else reduce(torch.promote_types, (part.dtype for part in parts))
         dtype = np.dtype(np.int16) if integer else _array(torch.empty(0, dtype=stored)).dtype
         unit = np.uint32 if self._narrow or dtype.itemsize == 4 else np.uint16  # what a column holds at each step
-        matrix = PackedMatrix(
+        panels = products.Panels(
             self._arena.take((count, depth * PANEL), dtype),
             np.ones(count * PANEL, np.float32),
+            np.zeros(count * PANEL, np.int32),
             np.zeros(count * PANEL, np.float32),
-            sizes[0] if gated else sum(sizes),
-            gated,
         )
         for part, places in zip(parts, np.split(columns, np.cumsum(sizes)[:-1]), strict=True):
             if integer:
-                source, scales = self._scratch("packing", tuple(part.shape), np.int16), np.empty(len(part), np.float32)
-                rows.round_rows(_array(part), source, scales)
-                matrix.scales[places] = scales
+                source, scales, terms = rounded = self._operand("packing", tuple(part.shape), np.int16)
+                rows.round_rows(_array(part), rounded)
+                panels.scales[places], panels.terms[places] = scales, terms * (places % PANEL < FOLDED_COLUMNS)
             else:
                 source = _array(part.to(stored))
-            products.scatter(source.view(unit), places, matrix.panels.view(unit))
+            products.scatter(source.view(unit), places, panels.values.view(unit))
         if bias is not None:
-            matrix.bias[columns] = bias.numpy()
-        return matrix
+            panels.bias[columns] = bias.numpy()
+        return PackedMatrix(panels, sizes[0] if gated else sum(sizes), gated)
 
     def project(self, x: Tensor, norm: Norm, matrix: PackedMatrix) -> Tensor:
-        normed, scales = self._norm(x, norm, self._fine)
-        out = self._scratch("projected", (len(normed), matrix.outputs), self._coarse if matrix.gated else np.float32)
-        self._multiply(normed, scales, matrix, products.GATE if matrix.gated else products.STORE, out)
+        normed = self._norm(x, norm, self._fine)
+        out = self._scratch(
+            "projected", (len(normed.values), matrix.outputs), self._coarse if matrix.gated else np.float32
+        )
+        self._multiply(normed, matrix, products.GATE if matrix.gated else products.STORE, out)
         return _tensor(out)
 
     def accumulate(self, x: Tensor, rows: Tensor, matrix: PackedMatrix) -> Tensor:
-        self._multiply(_array(rows), np.ones(rows.shape[0], np.float32), matrix, products.ADD, x.numpy())
+        values = _array(rows)
+        self._multiply(Operand(values, np.ones(len(values), np.float32), _NO_TERMS), matrix, products.ADD, x.numpy())
         return x
 
     def logits(self, x: Tensor, norm: Norm, table: Tensor, tokens: Sequence[int] | None = None) -> Tensor:
         picked = np.arange(len(table)) if tokens is None else np.array(tokens, np.int64)
         out = np.empty((len(x), len(picked)), np.float32)
-        rows.head(self._norm(x, norm, np.float32)[0], _array(table), picked, out)
+        rows.head(self._norm(x, norm, np.float32).values, _array(table), picked, out)
         return torch.from_numpy(out)
 
     def attend(self, projected: Tensor, layer: Attention, block: Block, memory: KeyValues, reads_only: bool) -> Tensor:
@@ -153,16 +154,24 @@ class CpuKernels(Kernels):
         delta.mix(source, delta.Layer(*(t.numpy() for t in tensors)), tree, layer.norm.eps, out, work, self._counter)
         return _tensor(out)
 
-    def _norm(self, x: Tensor, norm: Norm, dtype: type) -> tuple[Array, Array]:
-        source = x.numpy()
-        out, scales = self._scratch("normed", source.shape, dtype), self._scratch("scales", source.shape[:1])
-        spare = self._scratch("spare", (self.threads, source.shape[1]))
-        rows.norm_rows(source, norm.weight.numpy(), norm.eps, out, scales, spare)
-        return out, scales
+    def _operand(self, name: str, shape: tuple[int, ...], dtype: type) -> Operand:
+        numbers = self._scratch("row numbers", (2, shape[0]))
+        return Operand(self._scratch(name, shape, dtype), numbers[0], numbers[1].view(np.int32))
 
-    def _multiply(self, a: Array, scales: Array, matrix: PackedMatrix, mode: int, out: Array) -> None:
-        sums = self._scratch("sums", (self.threads, len(a) * PANEL), np.int32 if a.dtype == np.int16 else np.float32)
-        products.multiply(a, scales, matrix.panels, matrix.scales, matrix.bias, mode, out, sums)
+    def _norm(self, x: Tensor, norm: Norm, dtype: type) -> Operand:
+        source = x.numpy()
+        out, spare = (
+            self._operand("normed", source.shape, dtype),
+            self._scratch("spare", (self.threads, source.shape[1])),
+        )
+        rows.norm_rows(source, norm.weight.numpy(), norm.eps, out, spare)
+        return out
+
+    def _multiply(self, a: Operand, matrix: PackedMatrix, mode: int, out: Array) -> None:
+        sums = self._scratch(
+            "sums", (self.threads, len(out) * PANEL), np.int32 if a.values.dtype == np.int16 else np.float32
+        )
+        products.multiply(a, matrix.panels, mode, out, sums)
 
     def _work_for_attention(self, size: int) -> attention.Work:
         if size not in self._attention_work:

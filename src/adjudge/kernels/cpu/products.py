@@ -3,15 +3,31 @@
 Packed weights are [panels, steps, PANEL] words: a panel's steps are contiguous, and the next panel follows.
 """
 
+from typing import NamedTuple
+
 from numba import prange
 
-from adjudge.kernels.cpu.rows import Array, Pointer, Vec, share, times_sigmoid
+from adjudge.kernels.cpu.rows import Array, Operand, Pointer, Vec, share, times_sigmoid
 from adjudge.kernels.cpu.target import LANES, PANEL, helper, inlined, kernel
-from adjudge.kernels.cpu.tile import ROWS, tile_of_rows
-from adjudge.kernels.cpu.vector import at, fma, load, per_word, row, store, words
+from adjudge.kernels.cpu.tile import FOLDED_COLUMNS, FOLDED_ROWS, ROWS, folds, tile_of_rows
+from adjudge.kernels.cpu.vector import at, fma, load, per_word, row, store, store_negated_sum
 
 STORE, ADD, GATE = range(3)  # what becomes of a product. For GATE, a panel's first half gates its second.
 DEPTH = 512  # steps taken at a time, so that this much of a panel, and the next, stay in the second-level cache
+
+
+class Panels(NamedTuple):
+    """Packed weights, and three numbers for each column."""
+
+    values: Array
+    scales: Array
+    terms: Array
+    bias: Array
+
+
+@inlined
+def _height(values: Array) -> int:
+    return FOLDED_ROWS if folds(values) else ROWS
 
 
 @kernel
@@ -46,47 +62,45 @@ def _finish(
             store(out, panel * PANEL + j, size, value)
 
 
+@inlined
+def _start(sums: Pointer, row_term: int, column_terms: Pointer) -> None:
+    """Begin a row's sums at minus what the tile will add to them."""
+    for j in range(0, PANEL, LANES):
+        store_negated_sum(at(sums, j), at(column_terms, j), row_term if j < FOLDED_COLUMNS else 0)
+
+
 @helper
-def _multiply(
-    units: range,
-    a: Array,
-    a_scales: Array,
-    panels: Array,
-    scales: Array,
-    bias: Array,
-    mode: int,
-    out: Array,
-    sums: Pointer,
-) -> None:
+def _multiply(units: range, a: Operand, matrix: Panels, mode: int, out: Array, sums: Pointer) -> None:
     """A unit is one tile of rows of one panel."""
-    tiles, depth = -(-len(a) // ROWS), a.shape[1] // per_word(a)
-    step_size = PANEL * per_word(a)
+    values, folded, height = a.values, folds(a.values), _height(a.values)
+    tiles, depth = -(-len(values) // height), values.shape[1] // per_word(values)
+    step_size, item_bytes = PANEL * per_word(values), 4 // per_word(matrix.values)
     for panel in range(units.start // tiles, -(-units.stop // tiles)):
         first, last = max(units.start - panel * tiles, 0), min(units.stop - panel * tiles, tiles)
+        scales, bias = row(matrix.scales, panel * PANEL), row(matrix.bias, panel * PANEL)
         # While the tiles work on one stretch of weights, they fetch the next from memory, a little at each step.
-        pace = min(-(-step_size // (last - first)), 16 * per_word(panels))
+        pace = min(-(-step_size // (last - first)), (32 if folded else 64) // item_bytes)
         for start in range(0, depth, DEPTH):
             steps = min(DEPTH, depth - start)
-            b = at(row(panels, panel), start * step_size)
+            b = at(row(matrix.values, panel), start * step_size)
             for tile in range(first, last):
-                top = tile * ROWS
-                rows = min(ROWS, len(a) - top)
+                top = tile * height
+                rows = min(height, len(values) - top)
+                if folded and start == 0:
+                    for i in range(top, top + rows):
+                        _start(at(sums, i * PANEL), a.terms[i], row(matrix.terms, panel * PANEL))
+                source, c = at(row(values, top), start * per_word(values)), at(sums, top * PANEL)
                 ahead = at(b, steps * (step_size + (tile - first) * pace))
-                source = at(row(a, top), start * per_word(a))
-                c = at(sums, top * PANEL)
-                tile_of_rows(rows, source, depth, 1, b, steps, c, start > 0, words(ahead), pace * 4 // per_word(panels))
+                tile_of_rows(rows, source, depth, 1, b, steps, c, folded or start > 0, ahead, pace * item_bytes)
                 if start + steps == depth:
                     for i in range(top, top + rows):
-                        columns = row(scales, panel * PANEL), row(bias, panel * PANEL)
-                        _finish(at(sums, i * PANEL), a_scales[i], *columns, mode, row(out, i), panel, out.shape[1])
+                        _finish(at(sums, i * PANEL), a.scales[i], scales, bias, mode, row(out, i), panel, out.shape[1])
 
 
 @kernel
-def multiply(
-    a: Array, a_scales: Array, panels: Array, scales: Array, bias: Array, mode: int, out: Array, sums: Array
-) -> None:
-    """(a * a_scales) times (panels * scales) + bias. `sums` is [threads, rows * PANEL] of working memory."""
+def multiply(a: Operand, matrix: Panels, mode: int, out: Array, sums: Array) -> None:
+    """a times the matrix, plus its bias. `sums` is [threads, rows * PANEL] of working memory."""
     for thread in prange(len(sums)):
-        units = share(len(panels) * -(-len(a) // ROWS), thread, len(sums))
+        units = share(len(matrix.values) * -(-len(a.values) // _height(a.values)), thread, len(sums))
         if len(units):
-            _multiply(units, a, a_scales, panels, scales, bias, mode, out, row(sums, thread))
+            _multiply(units, a, matrix, mode, out, row(sums, thread))

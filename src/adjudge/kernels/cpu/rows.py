@@ -1,14 +1,16 @@
 """Work on one row at a time: activations, norms, rounding, and the output head."""
 
 import math
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from numba import prange
 from numpy.typing import NDArray
 
 from adjudge.kernels.cpu.target import LANES, PANEL, helper, inlined, kernel
+from adjudge.kernels.cpu.tile import folds
 from adjudge.kernels.cpu.vector import (
+    cross_term,
     fma,
     is_integer,
     largest,
@@ -32,6 +34,7 @@ LOG2_E = math.log2(math.e)
 _EXP2_SERIES = tuple(math.log(2) ** n / math.factorial(n) for n in range(6, 0, -1))  # good to 1.2e-7 on [-0.5, 0.5]
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, plus the exponent's bias, in the low bits
 _MAX_LENGTH = 46_340  # two int16 rows no longer than this have a dot product that fits in int32
+_MAX_ELEMENT = 16_382  # two elements add up without leaving int16
 
 
 @inlined
@@ -92,7 +95,10 @@ def round_row(source: Pointer, size: int, target: Pointer) -> np.float32:
         sums, peaks = fma(x, x, sums), maximum(peaks, x * x)
     # Rounding adds at most sqrt(size) / 2 to the length. A NaN in the row ends up in the scale.
     length = np.float32(_MAX_LENGTH) - np.sqrt(np.float32(size))
-    by_length, by_peak = total(sums) * (np.float32(1) / (length * length)), largest(peaks) * np.float32(32_766**-2)
+    by_length, by_peak = (
+        total(sums) * (np.float32(1) / (length * length)),
+        largest(peaks) * np.float32(1 / _MAX_ELEMENT**2),
+    )
     scale = np.sqrt((by_peak if by_peak > by_length else by_length) + np.float32(1e-36))
     inverse = np.float32(1) / scale
     for i in range(0, size, PANEL):
@@ -106,24 +112,40 @@ def share(count: int, thread: int, threads: int) -> range:
     return range(count * np.int64(thread) // threads, count * (np.int64(thread) + 1) // threads)
 
 
+class Operand(NamedTuple):
+    """Rows that are ready for a product: each stands for `values[i] * scales[i]`."""
+
+    values: Array
+    scales: Array
+    terms: Array  # what an integer product adds to each of the row's sums (see tile.py)
+
+
 @helper
-def _norm_row(source: Pointer, size: int, weight: Pointer, eps: float, spare: Pointer, target: Pointer) -> np.float32:
-    rms_norm(source, size, weight, eps, spare)
-    return round_row(spare, size, target)
+def set_row(source: Pointer, operand: Operand, i: int) -> None:
+    size, target = operand.values.shape[1], row(operand.values, i)
+    row(operand.scales, i)[0] = round_row(source, size, target)
+    if folds(target):
+        row(operand.terms, i)[0] = cross_term(target, size)
+
+
+@helper
+def _norm_row(source: Pointer, weight: Pointer, eps: float, spare: Pointer, out: Operand, i: int) -> None:
+    rms_norm(source, out.values.shape[1], weight, eps, spare)
+    set_row(spare, out, i)
 
 
 @kernel
-def norm_rows(x: Array, weight: Array, eps: float, out: Array, scales: Array, spare: Array) -> None:
-    """out * scales = the RMS norm of each row. `spare` has a row for each thread."""
+def norm_rows(x: Array, weight: Array, eps: float, out: Operand, spare: Array) -> None:
+    """out = the RMS norm of each row. `spare` has a row for each thread."""
     for thread in prange(len(spare)):
         for i in share(len(x), thread, len(spare)):
-            scales[i] = _norm_row(row(x, i), x.shape[1], row(weight, 0), eps, row(spare, thread), row(out, i))
+            _norm_row(row(x, i), row(weight, 0), eps, row(spare, thread), out, i)
 
 
 @kernel
-def round_rows(source: Array, out: Array, scales: Array) -> None:
+def round_rows(source: Array, out: Operand) -> None:
     for i in prange(len(source)):
-        scales[i] = round_row(row(source, i), source.shape[1], row(out, i))
+        set_row(row(source, i), out, np.int64(i))
 
 
 @helper

@@ -16,6 +16,8 @@ _FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else n
 
 AVX512 = "+avx512bw" in _FEATURES
 DOT16 = AVX512 and "+avx512bf16" in _FEATURES and "+avx512vnni" in _FEATURES  # dot products of 16-bit pairs
+# AMD's cores add vectors in twice as many units as they multiply them in, so trading multiplies for adds pays.
+SPARE_ADDERS = DOT16 and "+sse4a" in _FEATURES
 
 LANES = 16 if AVX512 else 8  # floats per vector; Arm holds one vector in two of its 32 registers
 WIDTH = 4 if AVX512 else 2  # vectors across a register tile

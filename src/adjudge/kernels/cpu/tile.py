@@ -5,8 +5,8 @@ the panel `b`, whose columns hold pairs likewise. Every sum runs through the ste
 so a row's result never depends on its neighbours.
 """
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Sequence
+from typing import Any, NamedTuple
 
 from llvmlite import ir
 from numba import types
@@ -14,11 +14,23 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from adjudge.kernels.cpu import vector as v
-from adjudge.kernels.cpu.target import LANES, PANEL, WIDTH
+from adjudge.kernels.cpu.target import LANES, PANEL, SPARE_ADDERS, WIDTH
 from adjudge.kernels.cpu.vector import F32, I32, I64, Value
 
 ROWS = 6  # of a weight product: 6 * WIDTH sums leave just enough registers for the operands
 ATTENTION_ROWS = 4  # divides every usual head size
+
+# Winograd's inner product (1968) takes two int16 steps with one multiply and two adds:
+#     (a0 + b1) . (a1 + b0) = a0 . b0 + a1 . b1 + (a0 . a1 + b0 . b1)
+# The bracket is a term of the row and a term of the column, which the caller subtracts. In integers it is exact.
+FOLDED_ROWS = 5
+FOLDED_COLUMNS = PANEL - LANES  # the rest multiply directly, which keeps both kinds of unit busy
+
+
+class Shape(NamedTuple):
+    rows: int
+    width: int  # in vectors
+    folded: bool = False
 
 
 class _BFloat(ir.Type):
@@ -40,14 +52,28 @@ def _multiply_add(builder: Any, dtype: Any, sums: Value, a: Value, b: Value) -> 
     )
 
 
-def _emit(
-    builder: Any, rows: int, width: int, dtypes: tuple[Any, Any], prefetching: bool, args: Sequence[Value]
-) -> None:
+def _add_int16(builder: Any, a: Value, b: Value) -> Value:
+    halves = ir.VectorType(v.I16, 2 * LANES)
+    return builder.bitcast(builder.add(builder.bitcast(a, halves), builder.bitcast(b, halves)), a.type)
+
+
+def _emit(builder: Any, shape: Shape, a_dtype: Any, b_dtype: Any, prefetching: bool, args: Sequence[Value]) -> None:
     a, a_row, a_step, b, steps, c, resume, ahead, ahead_step = args
-    a_dtype, b_dtype = dtypes
-    paired = a_dtype != types.float32
-    sum_type = ir.VectorType(I32 if a_dtype == types.int16 else F32, LANES)
-    column_bytes = 4 if paired else v.item_size(b_dtype)
+    rows, width, folded = shape
+    packed = a_dtype != types.float32
+    sum_type = ir.VectorType(F32 if a_dtype in (types.float32, types.uint16) else I32, LANES)
+    column_bytes = 4 if packed else v.item_size(b_dtype)
+
+    def b_vector(step: Value, j: int) -> Value:
+        place = builder.mul(builder.add(builder.mul(step, I64(PANEL)), I64(j * LANES)), I64(column_bytes))
+        raw = v.read(
+            builder, v.offset(builder, b, place), ir.VectorType(I32 if packed else v.stored_type(b_dtype), LANES)
+        )
+        return raw if packed else v.widen(builder, raw, b_dtype)
+
+    def a_word(step: Value, i: int) -> Value:
+        place = builder.mul(builder.add(builder.mul(a_row, I64(i)), builder.mul(a_step, step)), I64(4))
+        return v.broadcast(builder, v.read(builder, v.offset(builder, a, place), I32 if packed else F32), LANES)
 
     places = {(i, j): v.offset(builder, c, I64(4 * (i * PANEL + j * LANES))) for i in range(rows) for j in range(width)}
     sums = {key: cgutils.alloca_once(builder, sum_type) for key in places}
@@ -57,31 +83,29 @@ def _emit(
         for key, place in places.items():
             builder.store(v.read(builder, place, sum_type), sums[key])
 
-    with cgutils.for_range(builder, steps) as loop:
+    with cgutils.for_range_slice(builder, I64(0), steps, I64(1 + folded)) as (step, _):
         if prefetching:
-            v.emit_prefetch(builder, v.offset(builder, ahead, builder.mul(loop.index, ahead_step)))
-        b_row = v.offset(builder, b, builder.mul(loop.index, I64(PANEL * column_bytes)))
-        columns = []
-        for j in range(width):
-            place = v.offset(builder, b_row, I64(j * LANES * column_bytes))
-            raw = v.read(builder, place, ir.VectorType(I32 if paired else v.stored_type(b_dtype), LANES))
-            columns.append(raw if paired else v.widen(builder, raw, b_dtype))
+            v.emit_prefetch(builder, v.offset(builder, ahead, builder.mul(step, ahead_step)))
+        taken = [builder.add(step, I64(later)) for later in range(1 + folded)]
+        columns = [[b_vector(one, j) for one in taken] for j in range(width)]
         for i in range(rows):
-            index = builder.add(builder.mul(a_row, I64(i)), builder.mul(a_step, loop.index))
-            word = v.read(builder, v.offset(builder, a, builder.mul(index, I64(4))), I32 if paired else F32)
-            spread = v.broadcast(builder, word, LANES)
-            for j, column in enumerate(columns):
-                builder.store(_multiply_add(builder, a_dtype, builder.load(sums[i, j]), spread, column), sums[i, j])
+            xs = [a_word(one, i) for one in taken]
+            for j, ys in enumerate(columns):
+                factors = list(zip(xs, ys, strict=True))
+                if folded and j * LANES < FOLDED_COLUMNS:
+                    factors = [(_add_int16(builder, xs[0], ys[1]), _add_int16(builder, xs[1], ys[0]))]
+                for x, y in factors:
+                    builder.store(_multiply_add(builder, a_dtype, builder.load(sums[i, j]), x, y), sums[i, j])
 
     for key, place in places.items():
         v.write(builder, place, builder.load(sums[key]))
 
 
-def _tile_of(shapes: Sequence[tuple[int, int]]) -> Any:
+def _tile_of(shapes: Callable[[Any], Sequence[Shape]]) -> Any:
     @intrinsic
     def tile(
         _: Any,
-        size: Value,  # picks shapes[size - 1]
+        size: Value,  # picks a shape, counting from 1
         a: Value,
         a_row: Value,  # words from one row of `a` to the next
         a_step: Value,  # words from one step to the next
@@ -93,9 +117,9 @@ def _tile_of(shapes: Sequence[tuple[int, int]]) -> Any:
         ahead_step: Value,  # bytes of it per step
     ) -> Any:
         def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-            for number, (rows, width) in enumerate(shapes, 1):
+            for number, shape in enumerate(shapes(a.dtype), 1):
                 with builder.if_then(builder.icmp_signed("==", args[0], I64(number))):
-                    _emit(builder, rows, width, (a.dtype, b.dtype), ahead != types.none, args[1:])
+                    _emit(builder, shape, a.dtype, b.dtype, ahead != types.none, args[1:])
 
         n = types.int64
         return types.none(n, a, n, n, b, n, c, types.boolean, ahead, n), generate
@@ -103,5 +127,17 @@ def _tile_of(shapes: Sequence[tuple[int, int]]) -> Any:
     return tile
 
 
-tile_of_rows = _tile_of([(rows, WIDTH) for rows in range(1, ROWS + 1)])
-tile_of_vectors = _tile_of([(ATTENTION_ROWS, width) for width in range(1, WIDTH + 1)])
+def _folds(dtype: Any) -> bool:
+    return SPARE_ADDERS and dtype == types.int16
+
+
+@intrinsic
+def folds(_: Any, a: Value) -> Any:
+    """Whether `tile_of_rows` leaves Winograd's terms in the sums of this operand."""
+    return types.boolean(a), lambda *_: ir.IntType(1)(_folds(a.dtype))
+
+
+tile_of_rows = _tile_of(
+    lambda dtype: [Shape(rows + 1, WIDTH, _folds(dtype)) for rows in range(FOLDED_ROWS if _folds(dtype) else ROWS)]
+)
+tile_of_vectors = _tile_of(lambda _: [Shape(ATTENTION_ROWS, width + 1) for width in range(WIDTH)])

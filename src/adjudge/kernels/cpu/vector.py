@@ -310,6 +310,39 @@ def _reducer(combine: Callable[..., Value]) -> Any:
 total, largest = _reducer(lambda builder, a, b: builder.fadd(a, b)), _reducer(_emit_maximum)
 
 
+@intrinsic
+def cross_term(_: Any, pointer: Value, size: Value) -> Any:
+    """For a row of int16, the sum of a0 . a1 over its pairs of words (see tile.py), modulo 2**32."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Value:
+        sums = cgutils.alloca_once_value(builder, constant(I32, LANES, 0))
+        kind, wide = ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, 2 * LANES)
+        with cgutils.for_range_slice(builder, I64(0), args[1], I64(2 * LANES)) as (index, _):
+            name, mask = _masked(builder, "load", kind, builder.sub(args[1], index))
+            source = builder.bitcast(offset(builder, args[0], builder.mul(index, I64(2))), kind.as_pointer())
+            x = call(builder, name, kind, source, I32(1), mask, ir.Constant(kind, None))
+            later = builder.lshr(builder.bitcast(x, ir.VectorType(I64, LANES // 2)), constant(I64, LANES // 2, 32))
+            terms = builder.mul(builder.sext(x, wide), builder.sext(builder.bitcast(later, kind), wide))
+            even, odd = (
+                builder.shuffle_vector(terms, terms, constant(I32, LANES, list(range(k, 2 * LANES, 2)))) for k in (0, 1)
+            )
+            builder.store(builder.add(builder.load(sums), builder.add(even, odd)), sums)
+        return call(builder, f"llvm.vector.reduce.add.v{LANES}i32", I32, builder.load(sums))
+
+    return types.int32(pointer, types.int64), generate
+
+
+@intrinsic
+def store_negated_sum(_: Any, target: Value, source: Value, addend: Value) -> Any:
+    """target[:LANES] = -(source[:LANES] + addend), in int32."""
+
+    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
+        terms = read(builder, args[1], ir.VectorType(I32, LANES))
+        write(builder, args[0], builder.sub(broadcast(builder, builder.neg(args[2]), LANES), terms))
+
+    return types.none(target, source, types.int32), generate
+
+
 def _define(python: Callable[..., Any], instruction: str) -> None:
     @intrinsic
     def apply(_: Any, a: Value, b: Value) -> Any:
