@@ -22,7 +22,7 @@ from adjudge.schema import as_request
 from benchmarks import floor, peers
 from benchmarks.workloads import TEXT, WORKLOADS, make_request
 
-LLAMA_FLAGS = [f"-fa on -kvu -c 16384 -np {slots}" for slots in (8, 24)]
+LLAMA_FLAGS = [f"-fa on -kvu -c 16384 -cram 0 -np {slots}" for slots in (8, 24)]
 
 
 def parse_options() -> argparse.Namespace:

@@ -36,7 +36,8 @@ def decide(
     else:
         raise RequestError("give a request file or a quick question's flags, not both")
 
-    [job] = model.load().stream([request], label_mass=label_mass)
+    decider = model.load(cache_mb=min(model.options["cache_mb"], 32))  # no later request would use more
+    [job] = decider.stream([request], label_mass=label_mass)
     if as_json:
         typer.echo(job.result().model_dump_json(indent=2).encode())
     else:

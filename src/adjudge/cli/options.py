@@ -42,10 +42,10 @@ class ModelChoice:
     name: str
     options: dict[str, Any]
 
-    def load(self) -> "Decider":
+    def load(self, **overrides: Any) -> "Decider":
         from adjudge.loading import load
 
-        decider = load(self.name, **self.options)
+        decider = load(self.name, **self.options | overrides)
         if self.name == DEFAULT_MODEL and sys.stderr.isatty():
             say("This is a small general model. For real work, try --model apus-ailab/APUS-OpenJev-v1-4B (Apache-2.0).")
         return decider

@@ -58,6 +58,12 @@ class NativeEngine(Engine):
         for task in self._tasks.values():
             self._plant(task)
 
+    def page_in(self, size: int) -> None:
+        """Make up to `size` bytes of the empty cache resident. On a virtual machine, memory that is touched for
+        the first time can add a tenth to a request's time."""
+        for pool in (self._store.slots, self._store.snapshots):
+            pool.page_in(min(size // (1 + self._store.recurrent), pool.budget))
+
     def submit(self, prompts: Sequence[Prompt]) -> Task:
         prefixes = {id(prompt.prefix): prompt.prefix for prompt in prompts}.values()
         pieces = [*prefixes, *(prompt.rest for prompt in prompts)]

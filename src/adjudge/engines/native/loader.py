@@ -12,7 +12,7 @@ from adjudge.errors import AdjudgeWarning, ModelError
 from adjudge.kernels.base import Kernels
 from adjudge.kernels.cpu.kernels import CpuKernels
 from adjudge.kernels.cpu.target import DOT16
-from adjudge.memory import require_memory
+from adjudge.memory import available_memory, require_memory
 from adjudge.models import read_config
 from adjudge.models.config import Config
 from adjudge.models.decoder import EMBEDDING, HEAD, Decoder, tensor_shapes
@@ -25,7 +25,11 @@ def open_engine(checkpoint: Checkpoint, settings: Settings, depth: int | None) -
         hint = f"transformers:{checkpoint.name} takes any PyTorch device"
         raise ModelError(f"the native engine runs on cpu, not {settings.device!r}; {hint}")
     try:
-        return NativeEngine(load_decoder(checkpoint, settings, depth), settings.cache_mb * 2**20)
+        engine = NativeEngine(load_decoder(checkpoint, settings, depth), settings.cache_mb * 2**20)
+        # No more than the weights take, so that a small model stays small until its cache is used.
+        weights = 2 * sum(map(math.prod, tensor_shapes(engine.decoder.config, len(engine.decoder.layers)).values()))
+        engine.page_in(min(weights, available_memory() // 2))
+        return engine
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError) or "allocate memory" in str(error):
             raise ModelError(f"{checkpoint.name} and a cache of {settings.cache_mb} MB do not fit in memory") from error

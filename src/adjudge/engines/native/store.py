@@ -56,6 +56,12 @@ class Pool(Generic[Memory]):
     def give(self, places: Sequence[int]) -> None:
         self._free += places
 
+    def page_in(self, size: int) -> None:
+        """Make the first `size` bytes resident. Call it while the pool is empty."""
+        for memory in self.layers.values():
+            for tensor in memory:
+                tensor[: size // (self.place_bytes * self._per_row)].zero_()
+
     def _grow(self, rows: int) -> None:
         written = -(-self._fresh // self._per_row)
         for index, make in self._makers.items():  # a layer at a time, so that little is held twice
