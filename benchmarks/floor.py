@@ -8,7 +8,7 @@ from os.path import commonprefix
 
 import torch
 
-from adjudge.kernels.base import Kernels, Norm
+from adjudge.kernels.base import Kernels
 from adjudge.models.config import Config
 from adjudge.models.decoder import tensor_shapes
 
@@ -16,15 +16,15 @@ ROWS, DEPTH, WIDTH = 384, 1024, 4096  # small enough to stay in cache, which giv
 
 
 def matrix_rates(kernels: Kernels) -> dict[str, float]:
-    """FLOP/s of each way to multiply at the kernels' precision. The floor takes the best."""
+    """FLOP/s of each way to multiply float32, or else bfloat16. The floor takes the best."""
     dtype = torch.float32 if kernels.precision == "float32" else torch.bfloat16
     x, weight = torch.randn(ROWS, DEPTH), torch.randn(WIDTH, DEPTH).to(dtype)
     narrow, packed = x.to(dtype), torch.ops.mkldnn._reorder_linear_weight(weight, ROWS)
-    norm, matrix = Norm(torch.ones(DEPTH), 1e-6), kernels.pack([weight], None, normed=True)
+    sums, matrix = torch.zeros(ROWS, WIDTH), kernels.pack([weight], None, normed=False)
     products: dict[str, Callable[[], object]] = {
         "PyTorch": lambda: torch.nn.functional.linear(narrow, weight),
         "oneDNN packed": lambda: torch.ops.mkldnn._linear_pointwise(narrow, packed, None, "none", [], ""),
-        "adjudge": lambda: kernels.project(x, norm, matrix),
+        "Numba tile": lambda: kernels.accumulate(sums, narrow, matrix),
     }
     return {
         name: 2 * ROWS * DEPTH * WIDTH * 5 / min(timeit.repeat(run, number=5, repeat=20))
