@@ -81,6 +81,13 @@ def test_a_record_that_lacks_a_request_fails():
     assert run_gate(record, SAMPLE).failed == ["answered"]
 
 
+def test_a_record_whose_logits_are_missing_or_not_finite_fails():
+    for logits in ([None, 0.0], [1.0], [1.0, 0.0, 0.0]):
+        record = read_record(SAMPLE)
+        record.rows[1].prompts[0].logits = logits
+        assert run_gate(record, SAMPLE).failed == ["logits"]
+
+
 def edited(**changes):
     return json.dumps(json.loads(SAMPLE.read_text()) | changes)
 

@@ -11,8 +11,8 @@ def check_outputs(outputs: Iterable[Path | None], inputs: Iterable[str | Path | 
     """Refuse a path that cannot be written, and one that would replace an input or another output."""
     taken = {os.path.realpath(path) for path in inputs if path}
     for path in filter(None, outputs):
-        if path.is_dir():
-            raise RequestError(f"cannot write {path}: it is a folder")
+        if path.exists() and not path.is_file():
+            raise RequestError(f"cannot write {path}: it is a folder or a device")
         if not (path.parent.is_dir() and os.access(path.parent, os.W_OK)):
             raise RequestError(f"cannot write {path}: {path.parent} is not a folder that you can write to")
         if os.path.realpath(path) in taken:

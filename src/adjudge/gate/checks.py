@@ -9,7 +9,7 @@ from adjudge.answers import outcomes
 from adjudge.decider import begin
 from adjudge.errors import AdjudgeError
 from adjudge.gate.arithmetic import Difference, Summary, largest_difference
-from adjudge.gate.pairs import Pair, logits_of
+from adjudge.gate.pairs import FIELDS, Pair, logits_of
 from adjudge.gate.record import Record, Row
 from adjudge.gate.report import Check, Limits
 from adjudge.prompts import Reading
@@ -18,8 +18,6 @@ from adjudge.remote.replies import ROUNDING
 
 READOUT_TOLERANCE = 1e-4  # allows for float32 arithmetic, and for answers rounded to four decimals
 FLAT_SPREAD = 0.5  # logits that lie this far apart for the oracle cannot be made equal by rounding
-
-_NO_LOGITS = "the candidate shows no logits"
 
 
 def _check(name: str, title: str, detail: str, faults: Iterable[tuple[str, str | None]] = ()) -> Check:
@@ -41,10 +39,12 @@ def answered(pairs: Sequence[Pair]) -> Check:
 
 
 def token_ids(pairs: Sequence[Pair]) -> Check:
-    line = "token_ids", "token ids, spans and positions equal"
+    line = "token_ids", "prompts equal, token for token"
     if not (shown := [pair for pair in pairs if pair.shows_ids]):
         return _not_run(*line, "one side shows no token ids")
-    detail = f"{sum(len(pair.prompts) for pair in shown)} prompts"
+    prompts = [both for pair in shown for both in pair.prompts]
+    seen = [what for field, what in FIELDS.items() if any(all(getattr(p, field) for p in both) for both in prompts)]
+    detail = f"{', '.join(seen)} of {len(prompts)} prompts"
     if forks := sum(pair.fork_margin is not None for pair in shown):
         detail += f"; {forks} second rounds had other winners, and were not compared"
     return _check(*line, detail, [(pair.id, pair.token_fault()) for pair in shown])
@@ -58,12 +58,19 @@ def token_counts(pairs: Sequence[Pair]) -> Check:
     return _check(*line, detail, [(pair.id, pair.count_fault()) for pair in shown])
 
 
+def _finite(row: Row) -> bool:
+    return all(np.isfinite(logits_of(prompt)).all() for prompt in row.prompts if prompt.logits)
+
+
 def _logit_fault(pair: Pair) -> str | None:
-    if not all(np.isfinite(logits_of(prompt)).all() for prompt in pair.candidate.prompts if prompt.logits):
+    if not _finite(pair.candidate):
         return "logits are not finite"
     for ours, theirs in pair.prompts:
-        if ours.logits and theirs.logits and np.ptp(logits_of(theirs)) == 0 and np.ptp(logits_of(ours)) > FLAT_SPREAD:
-            return "every label has the same logit"
+        if ours.logits and theirs.logits:
+            if len(theirs.logits) != len(ours.logits):
+                return f"{len(theirs.logits)} logits for the oracle's {len(ours.logits)}"
+            if np.ptp(logits_of(theirs)) == 0 and np.ptp(logits_of(ours)) > FLAT_SPREAD:
+                return "every label has the same logit"
     return None
 
 
@@ -71,7 +78,7 @@ def logits(pairs: Sequence[Pair]) -> Check:
     line = "logits", "logits finite and not constant"
     prompts = [prompt for pair in pairs for prompt in pair.candidate.prompts if prompt.logits]
     if not prompts:
-        return _not_run(*line, _NO_LOGITS)
+        return _not_run(*line, "the candidate shows no logits")
     faults = [(pair.id, _logit_fault(pair)) for pair in pairs]
     starts = {tuple((prompt.logits or [])[:2]) for prompt in prompts}
     if len(starts) == 1 and len({tuple(prompt.ids or []) for prompt in prompts}) > 1:
@@ -103,8 +110,9 @@ def _readout_fault(protocol: Protocol, row: Row, whose: str) -> str | None:
 def readout(pairs: Sequence[Pair], protocol: Protocol | None) -> Check:
     """One protocol must explain both sides. So a wrong temperature shows even if that protocol is the wrong one."""
     line = "readout", "answers follow from the logits"
-    if not (shown := [pair for pair in pairs if pair.candidate.answers and pair.candidate.shows_logits]):
-        return _not_run(*line, _NO_LOGITS)
+    shown = [p for p in pairs if p.candidate.answers and p.candidate.shows_logits and _finite(p.candidate)]
+    if not shown:
+        return _not_run(*line, "the candidate shows no logits, or none that are finite")
     if protocol is None:
         return _not_run(*line, "neither side's protocol and tokenizer can be opened here")
     faults = [(pair.id, _readout_fault(protocol, pair.candidate, "the candidate's")) for pair in shown]

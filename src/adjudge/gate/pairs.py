@@ -10,7 +10,7 @@ from adjudge.gate.arithmetic import Difference, difference, margin
 from adjudge.gate.record import Pass, Row
 from adjudge.protocols.letters import Floats, log_softmax
 
-_FIELDS = {"ids": "token ids", "positions": "positions", "spans": "spans", "labels": "label ids"}
+FIELDS = {"ids": "token ids", "positions": "positions", "spans": "spans", "labels": "label ids"}
 
 
 def logits_of(prompt: Pass) -> Floats:
@@ -69,7 +69,7 @@ class Pair:
 
     def token_fault(self) -> str | None:
         for number, (ours, theirs) in enumerate(self.prompts, 1):
-            for field, what in _FIELDS.items():
+            for field, what in FIELDS.items():
                 expected, actual = getattr(ours, field), getattr(theirs, field)
                 if None not in (expected, actual) and expected != actual:
                     return f"in prompt {number}, {_first_difference(what, expected, actual)}"

@@ -95,9 +95,9 @@ class Source(BaseModel):
     versions: dict[str, str] = {}
 
     def __str__(self) -> str:
-        revision = f"@{self.revision[:12]}" if self.revision and "@" not in self.model else ""
+        name = f"{self.repository}@{self.revision[:12]}" if self.repository and self.revision else self.model
         details = ", ".join(filter(None, [self.engine, self.precision, self.protocol]))
-        return f"{self.model}{revision}" + (f" ({details})" if details else "")
+        return name + (f" ({details})" if details else "")
 
 
 class Reruns(BaseModel):

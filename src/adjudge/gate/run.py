@@ -77,7 +77,7 @@ def run_gate(
 ) -> Report:
     """Check `model` against `oracle`, by default its original in float32 through transformers.
 
-    Either is a model's name, a server's URL, a record or its .json file, or a `Decider`. The options are those of
+    Either is a model's name, a server's URL, a record or its file, or a `Decider`. The options are those of
     `adjudge.load`; `precision` and `device` are the candidate's alone.
     """
     start, settings, limits = time.perf_counter(), Settings(**options), limits or Limits()

@@ -22,6 +22,8 @@ from adjudge.settings import Settings
 
 SideLike = str | os.PathLike[str] | Record | Decider
 
+_WEIGHTS = (".bin", ".gguf", ".safetensors")  # any other file is a record
+
 
 class Side(ABC):
     source: Source  # as far as it is known before the run
@@ -118,7 +120,7 @@ class Recorded(Side):
         return self.stored.model_copy(update=changes)
 
     def protocol(self) -> Protocol | None:
-        if self.source.protocol:
+        if self.source.protocol and (self.source.repository or Path(self.source.model).is_dir()):
             with suppress(AdjudgeError):  # the model's files may be on another machine only
                 settings = Settings(protocol=self.source.protocol, rotations=self.source.rotations or 1)
                 return open_protocol(find_checkpoint(pinned(self.source)), settings)
@@ -134,6 +136,7 @@ def open_side(given: SideLike, settings: Settings, reference: bool = False) -> S
     name = os.fspath(given)
     if is_url(name):
         return Served(name)
-    if name.lower().endswith(".json") and not Path(name).is_dir():
-        return Recorded(read_record(Path(name).expanduser(), settings.effort))
+    path = Path(name).expanduser()
+    if path.suffix.lower() == ".json" or (path.is_file() and path.suffix.lower() not in _WEIGHTS):
+        return Recorded(read_record(path, settings.effort))
     return Named(as_reference(name) if reference else name, settings)

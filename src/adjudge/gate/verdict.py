@@ -53,8 +53,8 @@ def facts(report: Report) -> dict[str, str]:
     if summary:
         shown["Questions"] = f"{summary.questions}, of which {summary.questions - summary.same_answers} changed answer"
         shown["Margins"] = (
-            f"smallest {summary.smallest_margin:.3g}; {summary.close_calls} close calls (under {CLOSE_CALL:g}), "
-            f"{summary.near_ties} near ties (under {report.limits.near_tie:g})"
+            f"smallest {summary.smallest_margin:.3g}; close calls (under {CLOSE_CALL:g}): {summary.close_calls}; "
+            f"near ties (under {report.limits.near_tie:g}): {summary.near_ties}"
         )
     shown |= _diagnostics(report.diagnostics) | {"Prompt": report.prompt}
     return shown | {
