@@ -39,12 +39,11 @@ def watching_memory(source: Source) -> Iterator[None]:
     """Note this process's highest resident size. The system's own figure would include the parent process's."""
     process, done = psutil.Process(), threading.Event()
 
-    def sample() -> None:
-        source.peak_memory_bytes = max(source.peak_memory_bytes or 0, process.memory_info().rss)
+    source.peak_memory_bytes = process.memory_info().rss
 
     def watch() -> None:
         while not done.wait(_MEMORY_INTERVAL):
-            sample()
+            source.peak_memory_bytes = max(source.peak_memory_bytes or 0, process.memory_info().rss)
 
     watcher = threading.Thread(target=watch, daemon=True)
     watcher.start()
@@ -53,7 +52,6 @@ def watching_memory(source: Source) -> Iterator[None]:
     finally:
         done.set()
         watcher.join()
-        sample()
 
 
 def _sample(cases: list[Case]) -> list[Case]:
@@ -86,6 +84,7 @@ def record_side(host: Host, assignment: Assignment) -> Record:
             host.forget()
         console, hidden = Console(stderr=True), not sys.stderr.isatty()
         rows = list(track(host.together(cases), assignment.role, len(cases), console=console, disable=hidden))
+        source = source.model_copy()  # keeps the peak memory so far: the reruns rebuild the cache, as no user does
         if assignment.role == "candidate":
             _rerun(host, cases, reruns)
         controls = run_controls(host, rows, assignment.controls, assignment.max_dp)

@@ -88,12 +88,13 @@ def run_gate(
         require_match(reference.source, candidate.source, ported)
     cases = own or _cases(None, quick, reference, candidate)
 
-    candidate.probe(cases[0])
-    expected = _record(reference, "oracle", cases, limits, Controls(), save_oracle)
-    answered = [case for case, row in zip(cases, expected.rows, strict=True) if row.answers is not None]
-    if answered[0] is not cases[0]:
-        candidate.probe(answered[0])
-    actual = _record(candidate, "candidate", answered, limits, expected.controls, save_candidate)
+    with reference.warming_up(), candidate.warming_up():
+        candidate.probe(cases[0])
+        expected = _record(reference, "oracle", cases, limits, Controls(), save_oracle)
+        answered = [case for case, row in zip(cases, expected.rows, strict=True) if row.answers is not None]
+        if answered[0] is not cases[0]:
+            candidate.probe(answered[0])
+        actual = _record(candidate, "candidate", answered, limits, expected.controls, save_candidate)
     return judge(expected, actual, limits, candidate.protocol() or reference.protocol(), start)
 
 

@@ -2,7 +2,7 @@
 
 import os
 from abc import ABC, abstractmethod
-from contextlib import suppress
+from contextlib import AbstractContextManager, nullcontext, suppress
 from pathlib import Path
 
 from adjudge.decider import Decider
@@ -13,7 +13,7 @@ from adjudge.gate.identity import describe, hashes, pinned
 from adjudge.gate.inputs import read_record
 from adjudge.gate.record import Case, Record, Row, Source
 from adjudge.gate.recording import Assignment, record_side, watching_memory
-from adjudge.gate.worker import record_in_new_process
+from adjudge.gate.worker import Worker
 from adjudge.loading import find_checkpoint
 from adjudge.protocols import open_protocol
 from adjudge.protocols.base import Protocol
@@ -31,6 +31,10 @@ class Side(ABC):
     @abstractmethod
     def record(self, assignment: Assignment) -> Record: ...
 
+    def warming_up(self) -> AbstractContextManager[object]:
+        """Begin what can be done ahead of `record`. Leaving the block ends it."""
+        return nullcontext()
+
     def probe(self, case: Case) -> None:  # noqa: B027
         """Raise now, before the oracle's slow run, if this side cannot run at all."""
 
@@ -47,14 +51,21 @@ class Named(Side):
         self._protocol = open_protocol(self._checkpoint, settings)
         self.source = describe(model, self._checkpoint, self._protocol.name, settings)
         self._probed: Record | None = None
+        self._worker: Worker | None = None
+
+    def warming_up(self) -> Worker:
+        self._worker = Worker(self.model, self.settings)
+        return self._worker
 
     def probe(self, case: Case) -> None:
         """This is also the run in a new process."""
         assignment = Assignment(role="probe", source=self.source, cases=[case], max_dp=0)
-        self._probed = record_in_new_process(self.model, self.settings, assignment)
+        with Worker(self.model, self.settings) as worker:
+            self._probed = worker.record(assignment)
 
     def record(self, assignment: Assignment) -> Record:
-        record = record_in_new_process(self.model, self.settings, assignment)
+        with self._worker or Worker(self.model, self.settings) as worker:
+            record = worker.record(assignment)
         record.source.files = hashes(self._checkpoint)  # the run may have downloaded the weights
         if self._probed:
             record.reruns.new_process = self._probed.rows[0]

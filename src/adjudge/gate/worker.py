@@ -1,15 +1,18 @@
 """A model's run in a process of its own, which gives all its memory back when it ends."""
 
 import os
+import signal
 import subprocess
 import sys
-import tempfile
 import time
 import warnings
-from pathlib import Path
+from contextlib import suppress
+from importlib import import_module
+from typing import Self
 
 from pydantic import BaseModel
 
+from adjudge.engines import ENGINES, split_model
 from adjudge.errors import AdjudgeError, AdjudgeWarning, InferenceError, ModelError
 from adjudge.gate.hosts import LocalHost
 from adjudge.gate.record import Record
@@ -30,25 +33,38 @@ class _Result(BaseModel):
     warnings: list[str] = []
 
 
-def record_in_new_process(model: str, settings: Settings, assignment: Assignment) -> Record:
-    with tempfile.TemporaryDirectory() as folder:
-        path = Path(folder) / "result.json"
-        done = subprocess.run(
-            [sys.executable, "-P", "-c", f"from {__name__} import main; main()", path],
-            input=_Order(model=model, settings=settings, assignment=assignment).model_dump_json().encode(),
-            stdout=subprocess.DEVNULL,
+class Worker:
+    """Starts at once, to import its engine while other work goes on. It loads no weights until `record`."""
+
+    def __init__(self, model: str, settings: Settings) -> None:
+        self._model, self._settings = model, settings
+        self._process = subprocess.Popen(
+            [sys.executable, "-P", "-c", f"from {__name__} import main; main()", split_model(model)[0]],
+            stdin=subprocess.PIPE,
+            stdout=subprocess.PIPE,
             env=os.environ | {"PYTHONPATH": os.pathsep.join(map(os.path.abspath, sys.path))},  # this very adjudge
-            check=False,
         )
-        if done.returncode:
-            cause = "; it may have run out of memory" if done.returncode == -9 else ""
-            raise InferenceError(f"the process that ran {model} ended with status {done.returncode}{cause}")
-        result = _Result.model_validate_json(path.read_bytes())
-    for message in result.warnings:
-        warnings.warn(message, AdjudgeWarning, stacklevel=1)
-    if result.record is None:
-        raise ModelError(str(result.error))
-    return result.record
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        with self._process:
+            self._process.kill()
+
+    def record(self, assignment: Assignment) -> Record:
+        """Can be called once. The process has ended when it returns."""
+        order = _Order(model=self._model, settings=self._settings, assignment=assignment)
+        output, _ = self._process.communicate(order.model_dump_json().encode())
+        if status := self._process.returncode:
+            cause = "; it may have run out of memory" if status == -9 else ""
+            raise InferenceError(f"the process that ran {self._model} ended with status {status}{cause}")
+        result = _Result.model_validate_json(output)
+        for message in result.warnings:
+            warnings.warn(message, AdjudgeWarning, stacklevel=1)
+        if result.record is None:
+            raise ModelError(str(result.error))
+        return result.record
 
 
 def _work(order: _Order) -> Record:
@@ -61,14 +77,18 @@ def _work(order: _Order) -> Record:
 
 
 def main() -> None:
+    signal.signal(signal.SIGINT, signal.SIG_DFL)  # Ctrl-C ends it without a traceback
+    output = os.fdopen(os.dup(1), "wb")
+    os.dup2(2, 1)  # what libraries print must not mix with the result
     result = _Result()
     with warnings.catch_warnings(record=True) as caught:
         try:
-            result.record = _work(_Order.model_validate_json(sys.stdin.buffer.read()))
+            import_module(ENGINES[sys.argv[1]])
+            if order := sys.stdin.buffer.read():  # none comes if the gate was killed
+                result.record = _work(_Order.model_validate_json(order))
         except AdjudgeError as error:
             result.error = str(error)
-        except KeyboardInterrupt:
-            sys.exit(130)
     result.warnings = [str(warning.message) for warning in caught if issubclass(warning.category, AdjudgeWarning)]
-    Path(sys.argv[1]).write_text(result.model_dump_json(), encoding="utf-8")
+    with suppress(BrokenPipeError), output:
+        output.write(result.model_dump_json().encode())
     os._exit(0)  # taking PyTorch apart object by object would cost a second
