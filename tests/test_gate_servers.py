@@ -77,6 +77,12 @@ def test_every_spelling_of_the_url(server, ending, monkeypatch):
     assert client.name == f"{server.url}#owner/name:8b"
 
 
+@pytest.mark.parametrize("url", ["http://", "http://localhost:port", "http://localhost:99999"])
+def test_a_malformed_url(url):
+    with pytest.raises(ModelError, match="URL"):
+        SystemOneClient(url)
+
+
 @pytest.mark.parametrize(
     ("reply", "kind", "attempts"),
     [

@@ -38,6 +38,8 @@ class SystemOneClient:
             given = httpx2.URL(url)
         except httpx2.InvalidURL as error:
             raise ModelError(f"the server's URL is not valid: {error}") from error
+        if not given.host or not 0 < (given.port or 1) < 2**16:
+            raise ModelError("the server's URL lacks a host, or its port is out of range")
         root = given.path.rstrip("/").removesuffix(ROUTE).removesuffix("/v1")
         self._url = given.copy_with(path=root + ROUTE, fragment=None)
         self.origin = f"{given.scheme}://{given.netloc.decode()}"
