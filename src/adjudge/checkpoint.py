@@ -66,6 +66,10 @@ class Checkpoint:
             if not isinstance(shards, dict) or any(Path(str(name)).name != name for name in shards.values()):
                 raise ModelError(f"{INDEX} of {self.name} does not map tensors to files in its own folder")
             names = sorted(set(shards.values()))
+        return self.fetch(names)
+
+    def fetch(self, names: Sequence[str]) -> list[Path]:
+        """The named weight files, downloaded if need be."""
         if missing := [name for name in names if not self.has(name)]:
             if self.repository is None:
                 raise ModelError(f"{self.name} has no {missing[0]} (only safetensors weights are read)")

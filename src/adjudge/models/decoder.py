@@ -86,9 +86,14 @@ class Decoder:
     def embed(self, tokens: Tensor) -> Tensor:
         return self.embedding.index_select(0, tokens).float()
 
-    def __call__(self, tokens: Tensor, mixer: Mixer) -> Tensor:
-        """The residual stream after the last layer, for the rows that the mixer wants."""
+    def __call__(self, tokens: Tensor, mixer: Mixer, shown: Iterable[tuple[int, Tensor]] = ()) -> Tensor:
+        """The residual stream after the last layer, for the rows that the mixer wants.
+
+        `shown` pairs a first row with the vision tower's rows, which replace the embeddings from there on.
+        """
         x = self.embed(tokens)
+        for first, rows in shown:
+            x[first : first + len(rows)] = rows
         for layer in self.layers:
             x = layer(x, mixer, layer is self.layers[-1])
         return x

@@ -18,6 +18,7 @@ class Rope(BaseModel):
     low_freq_factor: PositiveFloat = 1.0
     high_freq_factor: PositiveFloat = 4.0
     original_max_position_embeddings: PositiveFloat = 8192
+    mrope_section: tuple[int, int, int] = (11, 11, 10)
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -40,8 +41,15 @@ class Rope(BaseModel):
         kept = ((turns - self.low_freq_factor) / (self.high_freq_factor - self.low_freq_factor)).clamp(0, 1)
         return (1 - kept) * plain / self.factor + kept * plain
 
+    def axes(self, pairs: int) -> Tensor:
+        """For each pair, which of an image token's positions turns it: time (0), row (1) or column (2)."""
+        return torch.tensor([pair % 3 if pair // 3 < self.mrope_section[pair % 3] else 0 for pair in range(pairs)])
+
 
 def angles(frequencies: Tensor, positions: Tensor) -> tuple[Tensor, Tensor]:
-    """cos and sin, [positions, pairs]. Through float64, their last bit does not depend on the tensor's shape."""
-    turned = (positions.float()[:, None] * frequencies).double()
+    """cos and sin, [rows, pairs], given a position for each row or for each pair of each row.
+
+    Through float64, their last bit does not depend on the tensor's shape.
+    """
+    turned = (positions.float().reshape(len(positions), -1) * frequencies).double()
     return turned.cos().float(), turned.sin().float()

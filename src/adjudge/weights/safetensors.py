@@ -1,6 +1,6 @@
 """The tensors of a safetensors checkpoint, sharded or not."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,15 +21,17 @@ _NOT_TEXT = ("model.visual.", "visual.", "mtp.", "model.mtp.")  # the vision tow
 class SafetensorsWeights:
     """The text model's tensors, named without the prefix of either file layout."""
 
-    def __init__(self, checkpoint: Checkpoint) -> None:
+    def __init__(self, checkpoint: Checkpoint, files: Sequence[str] = (), part: tuple[str, ...] = ()) -> None:
+        """With `files`, their tensors instead. With `part`, only those under these prefixes, which are dropped."""
         self.name = checkpoint.name
         self._places: dict[str, tuple[Path, str]] = {}
         self._headers: dict[str, tuple[str, tuple[int, ...]]] = {}
-        for path in checkpoint.weight_files():
+        for path in checkpoint.fetch(files) if files else checkpoint.weight_files():
             with self._open(path) as file:
                 for full in file.keys():  # noqa: SIM118
-                    if not full.startswith(_NOT_TEXT) and not full.endswith("rotary_emb.inv_freq"):
-                        short = next((full.removeprefix(p) for p in _PREFIXES if full.startswith(p)), full)
+                    wanted = full.startswith(part) if part else not full.startswith(_NOT_TEXT)
+                    if wanted and not full.endswith("rotary_emb.inv_freq"):
+                        short = next((full.removeprefix(p) for p in part or _PREFIXES if full.startswith(p)), full)
                         self._places[short] = path, full
                         header = file.get_slice(full)
                         self._headers[short] = header.get_dtype(), tuple(header.get_shape())
