@@ -1,10 +1,11 @@
 """Write a random-weight checkpoint of a Qwen3.5 shape, in the real file layout, for timing.
 
-python -m benchmarks.shapes 0.8B OUTPUT --tokenizer FOLDER_OR_HUB_ID
+python -m benchmarks.shapes 0.8B OUTPUT --tokenizer FOLDER_OR_HUB_ID [--clef]
 """
 
 import argparse
 import json
+import re
 import shutil
 from pathlib import Path
 
@@ -13,6 +14,8 @@ import transformers
 from safetensors.torch import save_file
 
 from adjudge.checkpoint import INDEX, locate
+from adjudge.engines.stock_head import StockHead
+from adjudge.prompts import HEAD_CONFIG, HEAD_WEIGHTS
 
 FIELDS = (
     "hidden_size",
@@ -29,6 +32,20 @@ SHAPES = {
     "4B": (2560, 9216, 32, 16, 4, 32, True),
     "9B": (4096, 12288, 32, 16, 4, 32, False),
     "27B": (5120, 17408, 64, 24, 4, 48, False),
+}
+TOWER_FIELDS = ("depth", "hidden_size", "intermediate_size", "num_heads")
+TOWERS = {
+    "0.8B": (12, 768, 3072, 12),
+    **dict.fromkeys(("2B", "4B"), (24, 1024, 4096, 16)),
+    **dict.fromkeys(("9B", "27B"), (27, 1152, 4304, 16)),
+}
+CLEF_HEAD = {"width": 1024, "routing_layers": 2, "layers": 4, "heads": 16, "feedforward": 4096}
+PROCESSOR = {
+    "image_processor_type": "Qwen2VLImageProcessor",
+    "size": {"shortest_edge": 2**16, "longest_edge": 2**24},
+    "patch_size": 16,
+    "image_mean": [0.5] * 3,
+    "image_std": [0.5] * 3,
 }
 ROPE = {
     "rope_type": "default",
@@ -50,19 +67,30 @@ def random_tensor(name: str, size: torch.Size) -> torch.Tensor:
         return torch.empty(size).uniform_(1, 16).log().bfloat16()
     if name.endswith("dt_bias"):
         return torch.empty(size).uniform_(-7, -2).bfloat16()
-    centre = 1.0 if name.endswith("linear_attn.norm.weight") else 0.0
+    plain_norm = name.endswith("linear_attn.norm.weight") or re.search(r"visual.*norm\d?\.weight", name)
+    centre = 1.0 if plain_norm else 0.0
     return torch.empty(size).normal_(centre, 0.3 if "conv1d" in name else 0.02).bfloat16()
 
 
-def write(shape: str, output: Path, tokenizer: str) -> None:
+def write_head(output: Path, config: dict[str, int], dtype: torch.dtype = torch.bfloat16) -> None:
+    """Clef's joint head, with weights large enough that every part of it moves the probabilities."""
+    with torch.device("meta"):
+        outline = StockHead(**config)
+    torch.manual_seed(1)
+    tensors = {"prior_logit_scale": 1.5, "joint_logit_scale": 2.0, "residual_gate": 0.3}
+    for name, parameter in outline.named_parameters():
+        if parameter.ndim:
+            centre = float(parameter.ndim == 1 and name.endswith("weight"))
+            spread = 0.2 if parameter.ndim == 1 else parameter.shape[1] ** -0.5
+            tensors[name] = torch.empty(parameter.shape).normal_(centre, spread)
+    save_file({name: torch.as_tensor(value).to(dtype) for name, value in tensors.items()}, output / HEAD_WEIGHTS)
+    (output / HEAD_CONFIG).write_text(json.dumps(config))
+
+
+def write(shape: str, output: Path, tokenizer: str, clef: bool = False) -> None:
     text = text_config(shape)
-    vision = {
-        "depth": 1,
-        "hidden_size": 64,
-        "intermediate_size": 64,
-        "num_heads": 1,
-        "out_hidden_size": text.hidden_size,
-    }
+    text.tie_word_embeddings &= not clef
+    vision = dict(zip(TOWER_FIELDS, TOWERS[shape], strict=True), out_hidden_size=text.hidden_size)
     config = transformers.Qwen3_5Config(
         text_config=text.to_dict(),
         vision_config=vision,
@@ -88,6 +116,9 @@ def write(shape: str, output: Path, tokenizer: str) -> None:
         save_file({name: random_tensor(name, size) for name, size in sizes.items()}, output / file, {"format": "pt"})
     weight_map = {name: file for file, sizes in shards.items() for name in sizes}
     (output / INDEX).write_text(json.dumps({"metadata": {"total_size": written}, "weight_map": weight_map}))
+    (output / "preprocessor_config.json").write_text(json.dumps(PROCESSOR))
+    if clef:
+        write_head(output, {"hidden_size": text.hidden_size, **CLEF_HEAD})
 
 
 if __name__ == "__main__":
@@ -95,4 +126,5 @@ if __name__ == "__main__":
     parser.add_argument("shape", choices=SHAPES)
     parser.add_argument("output", type=Path)
     parser.add_argument("--tokenizer", default="HuggingFaceTB/SmolLM2-135M-Instruct")
+    parser.add_argument("--clef", action="store_true", help="Add a joint head of Clef's size.")
     write(**vars(parser.parse_args()))

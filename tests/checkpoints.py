@@ -6,6 +6,7 @@ import torch
 import transformers
 from tokenizers import AddedToken, Tokenizer, decoders, models, pre_tokenizers, trainers
 
+from benchmarks.shapes import write_head
 from benchmarks.workloads import TEXT
 
 TEMPLATE = (
@@ -33,7 +34,17 @@ HYBRID = COMMON | {
     "linear_key_head_dim": 20,
     "linear_value_head_dim": 12,
 }
-VISION = {"depth": 1, "hidden_size": 32, "intermediate_size": 32, "num_heads": 2, "out_hidden_size": 72}
+VISION = {"depth": 2, "hidden_size": 72, "intermediate_size": 52, "num_heads": 2, "out_hidden_size": 72}
+IMAGE_TOKENS = ("<|vision_start|>", "<|vision_end|>", "<|image_pad|>")
+IMAGE_AREAS = {"shortest_edge": 64 * 64, "longest_edge": 512 * 640}
+HEAD = {"hidden_size": 72, "width": 40, "routing_layers": 2, "layers": 3, "heads": 2, "feedforward": 52}
+SERVE_CONFIG = {
+    "prompt": {"system": " You decide. ", "prefill": "Answer:", "layout": "plain"},
+    "labels": list("ABCDEFGHIJKLMNOPQRST"),
+    "max_options": 16,
+    "temperature": {"choice": 0.75, "noul": 0.8, "score": 0.65},
+    "image": {"temperature": 1.25},
+}
 
 
 def write_tokenizer(folder):
@@ -51,6 +62,7 @@ def write_tokenizer(folder):
     tokenizer.train_from_iterator(corpus, trainer)
     tokenizer.add_special_tokens(["<|endoftext|>", "<|im_start|>", "<|im_end|>"])
     tokenizer.add_tokens([AddedToken(text, normalized=False) for text in ("<think>", "</think>")])
+    tokenizer.add_special_tokens(list(IMAGE_TOKENS))
     tokenizer.save(str(folder / "tokenizer.json"))
     config = {"tokenizer_class": "PreTrainedTokenizerFast", "eos_token": "<|im_end|>", "chat_template": TEMPLATE}
     (folder / "tokenizer_config.json").write_text(json.dumps(config))
@@ -77,9 +89,22 @@ def write_checkpoint(folder, architecture="qwen3_5_text", dtype=torch.bfloat16, 
             elif parameter.ndim == 1:
                 parameter.add_(0.3 * torch.randn_like(parameter))
             else:
-                parameter.normal_(0, parameter.shape[-1] ** -0.5)
+                parameter.normal_(0, parameter[0].numel() ** -0.5)
     model.to(dtype).save_pretrained(folder, max_shard_size=shard_size)
     write_tokenizer(folder)
+    return folder
+
+
+def write_sighted(folder, dtype=torch.bfloat16):
+    """A Qwen3.5 with its vision tower, which every protocol can ask: it is a Clef, and has H2O's settings too."""
+    rope = {"rope_type": "default", "rope_theta": 100, "partial_rotary_factor": 0.75, "mrope_section": [4, 3, 2]}
+    write_checkpoint(folder, "qwen3_5", dtype, "200KB", rope_parameters=rope)
+    ids = map(Tokenizer.from_file(str(folder / "tokenizer.json")).token_to_id, IMAGE_TOKENS)
+    names = ("vision_start_token_id", "vision_end_token_id", "image_token_id")
+    edit_json(folder / "config.json", **dict(zip(names, ids, strict=True)))
+    (folder / "processor_config.json").write_text(json.dumps({"image_processor": {"size": IMAGE_AREAS}}))
+    (folder / "serve_config.json").write_text(json.dumps(SERVE_CONFIG))
+    write_head(folder, HEAD, dtype)
     return folder
 
 

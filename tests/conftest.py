@@ -7,7 +7,7 @@ import pytest
 from hypothesis import settings
 
 import adjudge
-from tests.checkpoints import write_checkpoint
+from tests.checkpoints import write_checkpoint, write_sighted
 
 SHARED = Path(__file__).parents[2] / "shared" / "data"
 SMOL = "HuggingFaceTB/SmolLM2-135M-Instruct"
@@ -54,6 +54,12 @@ def shared():
 def hybrid(tmp_path_factory):
     """The folder of a tiny Qwen3.5. Do not change it; use `hybrid_copy`."""
     return write_checkpoint(tmp_path_factory.mktemp("hybrid"))
+
+
+@pytest.fixture(scope="session")
+def sighted(tmp_path_factory):
+    """The folder of a tiny Clef with a vision tower. Do not change it."""
+    return write_sighted(tmp_path_factory.mktemp("sighted"))
 
 
 @pytest.fixture

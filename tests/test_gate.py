@@ -267,8 +267,8 @@ def test_a_wrong_second_prompt_is_a_token_fault(hybrid):
     decider = load(hybrid, protocol="apus")
     prompts = decider.protocol.prompts
 
-    def faulty(state, menus, whole):
-        return prompts(state, [replace(m, instructions="Other.") if len(m.options) == 2 else m for m in menus], whole)
+    def faulty(state, menus, *more):
+        return prompts(state, [replace(m, instructions="Other.") if len(m.options) == 2 else m for m in menus], *more)
 
     decider.protocol.prompts = faulty
     menu = {"type": "choice", "instructions": "Pick.", "criteria": dict.fromkeys(f"item {n}" for n in range(30))}

@@ -41,7 +41,7 @@ def converse(protocol, state, question, logits_of):
 
 
 def text_of(protocol, state, question):
-    return protocol.tokenizer.decode(converse(protocol, state, question, lambda p: [0] * len(p.labels))[1][0].ids)
+    return protocol.tokenizer.decode(converse(protocol, state, question, lambda p: [0] * p.outputs)[1][0].ids)
 
 
 def rounded(value):
@@ -109,8 +109,8 @@ def test_apus_maps_the_wire_format(hybrid):
 
 
 @pytest.mark.parametrize("name", PROTOCOLS)
-def test_everything_the_caller_wrote_reaches_the_model(hybrid, name):
-    protocol = protocol_for(hybrid, name)
+def test_everything_the_caller_wrote_reaches_the_model(sighted, name):
+    protocol = protocol_for(sighted, name)
     for kind, criteria in [
         ("choice", {"w3": "w4"}),
         ("score", ["w3", ["w4"]]),

@@ -7,9 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, TypeVar
 
 from adjudge.errors import ModelError
+
+if TYPE_CHECKING:
+    from pydantic import BaseModel
+
+Schema = TypeVar("Schema", bound="BaseModel")
 
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", INDEX)
@@ -47,6 +52,17 @@ class Checkpoint:
         if not isinstance(value, dict):
             raise ModelError(f"{file} of {self.name} is not a JSON object")
         return value
+
+    def understand(self, schema: type[Schema], values: object, what: str) -> Schema:
+        """Validate some of the model's configuration, naming the first value that cannot be honoured."""
+        from pydantic import ValidationError
+
+        try:
+            return schema.model_validate(values)
+        except ValidationError as error:
+            first = error.errors()[0]
+            reason = ": ".join(filter(None, [".".join(map(str, first["loc"])), first["msg"]]))
+            raise ModelError(f"cannot honour {what} of {self.name} ({reason})") from None
 
     @cached_property
     def config(self) -> dict[str, Any]:

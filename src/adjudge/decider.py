@@ -9,6 +9,7 @@ from typing import Any
 from adjudge.answers import Distribution, answer
 from adjudge.engines.base import Engine, Task
 from adjudge.errors import AdjudgeError, InferenceError, RequestError, TooLongError
+from adjudge.images.sources import as_path
 from adjudge.prompts import Prompt, Reading
 from adjudge.protocols.base import Exchange, Protocol
 from adjudge.schema import Question, Request, RequestLike, Response, Text, Usage, as_request
@@ -45,9 +46,8 @@ class Job:
 
 def begin(protocol: Protocol, request: Request, label_mass: bool = False) -> Exchange[dict[str, Distribution]]:
     """The protocol's exchange for a request that it can take."""
-    if request.assets or request.images:
-        raise RequestError(f"{'assets' if request.assets else 'images'}: this model reads no images")
-    return protocol.ask(request, label_mass)
+    request, pictures = protocol.look(request)
+    return protocol.ask(request, label_mass, pictures)
 
 
 @dataclass
@@ -65,14 +65,26 @@ class Decider:
         self.protocol = protocol
         self.engine = engine
         self.max_tokens = min(filter(None, (max_tokens, protocol.max_tokens, engine.context)), default=None)
+        if protocol.joint:
+            engine.load_head()
         self._running: dict[Task, _Running] = {}
         self._lock = threading.RLock()
 
     def decide(
-        self, state: Text, questions: Mapping[str, Question | Mapping[str, Any]], *, label_mass: bool = False
+        self,
+        state: Text,
+        questions: Mapping[str, Question | Mapping[str, Any]],
+        *,
+        images: Any = None,
+        label_mass: bool = False,
     ) -> Response:
-        """Answer the questions about one state. With `label_mass`, each answer also has `x_label_mass`."""
-        [job] = self.stream([{"state": state, "questions": questions}], label_mass=label_mass)
+        """Answer the questions about one state. With `label_mass`, each answer also has `x_label_mass`.
+
+        `images` is one image or a list: paths, the bytes of files, Pillow images or data URLs.
+        """
+        if images is not None:
+            images = [as_path(image) for image in (images if isinstance(images, list | tuple) else [images])]
+        [job] = self.stream([{"state": state, "questions": questions, "images": images}], label_mass=label_mass)
         return job.result()
 
     def decide_many(self, requests: Iterable[RequestLike], *, label_mass: bool = False) -> list[Response]:
@@ -174,7 +186,13 @@ class Decider:
             return
         longest = max(map(len, prompts))
         if self.max_tokens is not None and longest > self.max_tokens:
-            raise TooLongError(f"the state and a question take {longest:,} tokens; the limit is {self.max_tokens:,}")
+            asked = "the questions" if prompts[0].questions else "a question"
+            message = f"the state and {asked} take {longest:,} tokens; the limit is {self.max_tokens:,}"
+            if pictured := sum(picture.tokens for _, picture in prompts[0].pictures):
+                message += f" (images take {pictured:,}; at the image size g256, each takes 64)"
+            raise TooLongError(message)
+        if prompts[0].pictures and not self.engine.reads_images:
+            raise RequestError(f"the {self.engine.name} engine reads no images")
         job.prompts += prompts
         with self._lock:
             self._running[self.engine.submit(prompts)] = running

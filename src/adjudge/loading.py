@@ -24,7 +24,7 @@ def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Decid
     """Load a Hugging Face id (`@revision` optional), a folder, or `transformers:` followed by either.
 
     The options are the fields of `adjudge.settings.Settings`: protocol, precision, device, threads, effort,
-    rotations, max_tokens and cache_mb.
+    rotations, image_size, max_tokens and cache_mb.
     """
     decider = open_decider(os.fspath(model), Settings(**options))
     if not decider.protocol.trained:

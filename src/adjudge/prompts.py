@@ -1,12 +1,27 @@
 """What passes between a protocol and an engine."""
 
 from dataclasses import dataclass
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 from numpy.typing import NDArray
 
+from adjudge.images.processor import Picture
+
 Ids = NDArray[np.int32]
+Pictures = tuple[Picture, ...]
+Placed = tuple[tuple[int, Picture], ...]  # each image, after the index of its first token
+
+# The files of a joint head.
+HEAD_CONFIG, HEAD_WEIGHTS = "joint_head_config.json", "joint_head.safetensors"
+
+
+class Spans(NamedTuple):
+    """One question as a joint head reads it. A span is a [start, end) range of the prompt's tokens."""
+
+    kind: int  # its row of the head's type embedding
+    question: tuple[int, int]
+    options: tuple[tuple[int, int], ...]
 
 
 @dataclass(frozen=True, eq=False)
@@ -14,13 +29,22 @@ class Prompt:
     """Token ids, and the tokens whose logits are read at the last position.
 
     The ids come in two parts, so that a request's prompts hold one copy of a long state between them. `prefix` ends
-    with the state: an engine may keep what it computed there for later requests.
+    with the state: an engine may keep what it computed there for later requests. All images lie inside it.
+
+    A prompt with `questions` has no labels. A joint head reads it, and gives a logit for each option of each question.
     """
 
     prefix: Ids
     rest: Ids
     labels: tuple[int, ...]
     whole_vocabulary: bool = False
+    pictures: Placed = ()
+    questions: tuple[Spans, ...] = ()
+
+    @property
+    def outputs(self) -> int:
+        """How many logits its reading has."""
+        return len(self.labels) + sum(len(question.options) for question in self.questions)
 
     @property
     def ids(self) -> Ids:

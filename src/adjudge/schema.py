@@ -10,9 +10,11 @@ from pydantic import (
     BaseModel,
     ConfigDict,
     Field,
+    SerializerFunctionWrapHandler,
     ValidationError,
     ValidatorFunctionWrapHandler,
     WrapValidator,
+    model_serializer,
     model_validator,
 )
 from pydantic_core import PydanticCustomError
@@ -84,6 +86,11 @@ class NoulCriteria(_Strict):
     true: Text | None = None
     false: Text | None = None
 
+    @model_serializer(mode="wrap")
+    def _as_given(self, write: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """A side that was left out stays out: to Clef, null means no description and absence the default one."""
+        return {side: value for side, value in write(self).items() if side in self.model_fields_set}
+
 
 class Noul(_Strict):
     """Yes or no."""
@@ -110,6 +117,15 @@ class Request(BaseModel):
     questions: dict[Name, Question] = Field(min_length=1, max_length=MAX_QUESTIONS)
     assets: dict[str, Any] | None = Field(default=None, exclude_if=lambda value: value is None)
     images: list[Any] | None = Field(default=None, exclude_if=lambda value: value is None)
+
+    @model_validator(mode="before")
+    @classmethod
+    def _no_other_media(cls, value: Any) -> Any:
+        """Other servers take these keys. Ignoring them would give an answer about something that was never seen."""
+        for key in ("videos", "audio", "files"):
+            if isinstance(value, Mapping) and value.get(key):
+                raise PydanticCustomError("media", f"`{key}` is not supported; only still images are, in `images`")
+        return value
 
 
 RequestLike = Request | Mapping[str, Any]

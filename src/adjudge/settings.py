@@ -9,6 +9,7 @@ DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
 Precision = Literal["auto", "float32", "bfloat16"]
 Effort = Literal["high", "low"]
+ImageSize = Literal["native", "g256", "g448"]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -21,11 +22,12 @@ class Settings:
     threads: int | None = None
     effort: Effort = "high"
     rotations: int = 1
+    image_size: ImageSize = "native"
     max_tokens: int | None = None
     cache_mb: int = 1024
 
     def __post_init__(self) -> None:
-        for name, kind in (("precision", Precision), ("effort", Effort)):
+        for name, kind in (("precision", Precision), ("effort", Effort), ("image_size", ImageSize)):
             if (value := getattr(self, name)) not in get_args(kind):
                 raise ModelError(f"{name} must be one of {', '.join(get_args(kind))}, not {value!r}")
         for name, least in (("threads", 1), ("rotations", 1), ("max_tokens", 1), ("cache_mb", 0)):

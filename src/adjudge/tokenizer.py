@@ -55,8 +55,11 @@ class Tokenizer:
         self._clean_cut = lru_cache(maxsize=256)(self._cuts_cleanly)
 
     @classmethod
-    def of(cls, checkpoint: Checkpoint) -> Self:
+    def of(cls, checkpoint: Checkpoint, splits_marks: bool = False) -> Self:
+        """With `splits_marks`, a combining mark ends a word, as in Qwen2's pattern, whatever the file says."""
         text = checkpoint.read_text("tokenizer.json")
+        if splits_marks:
+            text = text.replace(r"\\p{L}\\p{M}", r"\\p{L}")
         try:
             return cls(tokenizers.Tokenizer.from_str(text))
         except Exception as error:  # the library raises a bare Exception

@@ -5,7 +5,7 @@ from typing import Annotated
 import typer
 
 from adjudge.cli.options import Json, ModelChoice, takes_model
-from adjudge.cli.requests import RequestFile, quick_request, read_request
+from adjudge.cli.requests import ImageFiles, RequestFile, quick_request, read_request, with_images
 from adjudge.errors import RequestError
 
 Repeated = list[str] | None
@@ -21,6 +21,7 @@ def decide(
     score: Annotated[Repeated, typer.Option(metavar="QUESTION", help="Rate on the scale of --level.")] = None,
     level: Annotated[Repeated, typer.Option(metavar="TEXT", help="Repeat for each level, lowest first.")] = None,
     noul: Annotated[Repeated, typer.Option(metavar="QUESTION", help="A yes/no question. Can be repeated.")] = None,
+    image: ImageFiles = None,
     label_mass: Annotated[
         bool, typer.Option("--label-mass", help="Report the labels' share of all probability.")
     ] = False,
@@ -32,12 +33,12 @@ def decide(
     if state is None and not any(flags):
         request = read_request(file)
     elif file is None:
-        request = quick_request(state, *flags)
+        request = quick_request("" if state is None and image else state, *flags)
     else:
         raise RequestError("give a request file or a quick question's flags, not both")
 
     decider = model.load(cache_mb=min(model.options["cache_mb"], 32))  # no later request would use more
-    [job] = decider.stream([request], label_mass=label_mass)
+    [job] = decider.stream([with_images(request, image)], label_mass=label_mass)
     if as_json:
         typer.echo(job.result().model_dump_json(indent=2).encode())
     else:

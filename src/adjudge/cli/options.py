@@ -10,7 +10,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from adjudge.cli.terminal import say
-from adjudge.settings import DEFAULT_MODEL, Effort, Precision, Settings
+from adjudge.settings import DEFAULT_MODEL, Effort, ImageSize, Precision, Settings
 
 if TYPE_CHECKING:
     from adjudge.decider import Decider
@@ -23,13 +23,14 @@ _MODEL = Annotated[str, typer.Option(help="A Hugging Face id (@revision optional
 # One for each field of Settings, which holds the defaults.
 _SETTINGS: dict[str, Any] = {
     "protocol": Annotated[
-        str | None, typer.Option(help="How to ask: openjev, apus or chat. Default: by the model's files.")
+        str | None, typer.Option(help="How to ask: openjev, apus, clef, h2o or chat. Default: by the model's files.")
     ],
     "precision": Annotated[Precision, typer.Option(help="The arithmetic.")],
     "device": Annotated[str, typer.Option(help="Where to compute.")],
     "threads": Annotated[int | None, typer.Option(help="Default: one for each core.")],
     "effort": Annotated[Effort, typer.Option(help="With low, an APUS model stops after 16 layers.")],
     "rotations": Annotated[int, typer.Option(help="Average over up to this many rotations of the options.")],
+    "image_size": Annotated[ImageSize, typer.Option(help="Read images at their own size, or as 256 or 448 squares.")],
     "max_tokens": Annotated[int | None, typer.Option(help="Refuse longer prompts. Default: the model's limit.")],
     "cache_mb": Annotated[int, typer.Option(help="The budget of the prefix cache, in MiB.")],
 }

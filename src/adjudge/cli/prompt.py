@@ -5,13 +5,13 @@ import json
 import typer
 
 from adjudge.cli.options import Json, ModelChoice, takes_model
-from adjudge.cli.requests import RequestFile, read_request
+from adjudge.cli.requests import ImageFiles, RequestFile, read_request, with_images
 from adjudge.cli.terminal import printable, say
 from adjudge.settings import Settings
 
 
-@takes_model("protocol", "rotations")
-def prompt(file: RequestFile = None, *, as_json: Json = False, model: ModelChoice) -> None:
+@takes_model("protocol", "rotations", "image_size")
+def prompt(file: RequestFile = None, *, image: ImageFiles = None, as_json: Json = False, model: ModelChoice) -> None:
     """Show what the model would read. Needs no weights.
 
     For a menu too large for one prompt this is the first round; the last depends on its winners.
@@ -20,7 +20,7 @@ def prompt(file: RequestFile = None, *, as_json: Json = False, model: ModelChoic
     from adjudge.loading import find_checkpoint
     from adjudge.protocols import open_protocol
 
-    request = read_request(file)
+    request = with_images(read_request(file), image)
     protocol = open_protocol(find_checkpoint(model.name), Settings(**model.options))
     prompts = next(begin(protocol, request))
     texts = [protocol.tokenizer.decode(one.ids) for one in prompts]

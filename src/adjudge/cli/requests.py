@@ -14,6 +14,13 @@ if TYPE_CHECKING:
 RequestFile = Annotated[
     Path | None, typer.Argument(metavar="[REQUEST.json]", help="A System One request. Default: standard input.")
 ]
+ImageFiles = Annotated[
+    list[Path] | None, typer.Option("--image", metavar="FILE", help="An image to show the model. Can be repeated.")
+]
+
+
+def with_images(request: "Request", files: list[Path] | None) -> "Request":
+    return request.model_copy(update={"images": [*(request.images or ()), *files]}) if files else request
 
 
 def read_request(file: Path | None) -> "Request":
@@ -36,7 +43,7 @@ def quick_request(
     from adjudge.schema import as_request
 
     if state is None:
-        raise RequestError("a quick question needs --state")
+        raise RequestError("a quick question needs --state or --image")
     questions: dict[str, Any] = {}
     for kind, asked, flag, given in (("choice", choices, "--option", options), ("score", scores, "--level", levels)):
         if len(asked) > 1:
@@ -55,7 +62,7 @@ def quick_request(
     for number, instructions in enumerate(nouls, 1):
         questions[f"noul{number if number > 1 else ''}"] = {"type": "noul", "instructions": instructions}
     if not questions:
-        raise RequestError("--state needs a question: --choice, --score or --noul")
+        raise RequestError("there is no question: give --choice, --score or --noul")
     if state == "-":
         try:
             state = sys.stdin.buffer.read().decode("utf-8-sig")

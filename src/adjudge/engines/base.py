@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from adjudge.errors import ModelError
+from adjudge.images.processor import Picture
 from adjudge.prompts import Ids, Prompt, Reading
 
 TRACE_ROWS = 64  # positions whose whole vocabulary is in memory at once
@@ -18,6 +19,13 @@ class Trace(NamedTuple):
 
     hidden: list[NDArray[np.float32]]  # the embedding, then each layer's output; the last is after the final norm
     logits: Iterator[NDArray[np.float32]]  # [positions, vocabulary], a few positions at a time
+
+
+class Sight(NamedTuple):
+    """One image on its way into the model."""
+
+    patches: NDArray[np.float32]
+    rows: NDArray[np.float32]  # the vision tower's, one for each token
 
 
 class Task:
@@ -44,6 +52,7 @@ class Engine(ABC):
     context: int | None  # the longest prompt, in tokens
     exact: bool = False  # whether logits are bit-identical alone, batched and cached
     computed_tokens: int = 0  # how many tokens have gone through the model
+    reads_images: bool = False  # whether prompts may hold pictures
 
     @abstractmethod
     def submit(self, prompts: Sequence[Prompt]) -> Task:
@@ -66,6 +75,14 @@ class Engine(ABC):
     def trace(self, ids: Ids, half_cache: bool = False) -> Trace:
         """Run `ids` apart from all other work. With `half_cache`, keys and values are rounded to float16."""
         raise ModelError(f"the {self.name} engine does not show its logits at every position")
+
+    def load_head(self) -> None:
+        """Get ready for prompts that the checkpoint's joint head reads."""
+        raise ModelError(f"the {self.name} engine cannot run Clef's joint head")
+
+    def see(self, picture: Picture) -> Sight:
+        """Run the vision tower apart from all other work."""
+        raise ModelError(f"the {self.name} engine does not show its vision tower's rows")
 
     def read(self, prompts: Sequence[Prompt]) -> list[Reading]:
         """Run prompts to the end, on an engine that has no other work."""

@@ -5,16 +5,21 @@ It shares no forward code with the native engine.
 
 import inspect
 from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from functools import cached_property
 from typing import Any
 from unittest.mock import patch
 
 import torch
+from safetensors.torch import load_file
 
 from adjudge.checkpoint import Checkpoint
-from adjudge.engines.base import TRACE_ROWS, Engine, Task, Trace
+from adjudge.engines.base import TRACE_ROWS, Engine, Sight, Task, Trace
+from adjudge.engines.stock_head import StockHead
 from adjudge.errors import AdjudgeError, InferenceError, ModelError, needs_extra
+from adjudge.images.processor import Picture
 from adjudge.memory import require_memory
-from adjudge.prompts import Ids, Prompt, Reading
+from adjudge.prompts import HEAD_CONFIG, HEAD_WEIGHTS, Ids, Prompt, Reading
 from adjudge.settings import Settings
 
 with needs_extra("transformers"):
@@ -28,9 +33,10 @@ class _HalfCache(transformers.DynamicCache):
 
 class TransformersEngine(Engine):
     name = "transformers"
+    reads_images = True
 
-    def __init__(self, model: Any) -> None:
-        self.model = model
+    def __init__(self, model: Any, checkpoint: Checkpoint) -> None:
+        self.model, self._checkpoint = model, checkpoint
         self.precision = str(model.dtype).removeprefix("torch.")
         self.device = str(model.device)
         self.context = getattr(model.config.get_text_config(), "max_position_embeddings", None)
@@ -38,7 +44,36 @@ class TransformersEngine(Engine):
         self._options = {key: value for key, value in (("use_cache", False), ("logits_to_keep", 1)) if key in accepted}
         self._tasks: list[Task] = []
 
+    def load_head(self) -> None:
+        config, [path] = self._checkpoint.read_json(HEAD_CONFIG), self._checkpoint.fetch([HEAD_WEIGHTS])
+        with _loading(self._checkpoint):
+            with torch.device("meta"):
+                head = StockHead(**config)
+            head.load_state_dict(load_file(path), assign=True)
+            self.head = head.to(self.device, self.model.dtype).eval()
+
+    @cached_property
+    def _multimodal(self) -> Any:
+        """Qwen3.5's model with its tower, around the language model that is loaded already."""
+        folder = self._checkpoint.folder
+        with _loading(self._checkpoint):
+            config = transformers.AutoConfig.from_pretrained(folder, trust_remote_code=False)
+            with torch.device("meta"):
+                whole = transformers.Qwen3_5Model(config)
+            whole.language_model = self.model.get_decoder()
+            options = {"config": config.vision_config, "key_mapping": {r"^(model\.)?visual\.": ""}}
+            whole.visual = _pretrained(transformers.Qwen3_5VisionModel, self._checkpoint, self.model.dtype, **options)
+            return whole.to(self.device).eval()
+
+    @torch.inference_mode()
+    def see(self, picture: Picture) -> Sight:
+        inputs = self._image_inputs([picture])
+        [rows] = self._multimodal.get_image_features(**inputs, return_dict=True).pooler_output
+        return Sight(inputs["pixel_values"].cpu().numpy(), rows.float().cpu().numpy())
+
     def submit(self, prompts: Sequence[Prompt]) -> Task:
+        if any(prompt.pictures for prompt in prompts):
+            _ = self._multimodal  # so that a missing tower fails this task alone
         self._tasks.append(task := Task(prompts))
         return task
 
@@ -97,10 +132,54 @@ class TransformersEngine(Engine):
         ids = torch.from_numpy(prompt.ids).long()[None].to(self.device)
         self.computed_tokens += len(prompt)
         try:
-            logits = self.model(input_ids=ids, **self._options).logits[0, -1]
+            if prompt.pictures or prompt.questions:
+                hidden, table = self._hidden(ids, prompt), self.model.get_output_embeddings()
+                if prompt.questions:
+                    return Reading(self.head(hidden, ids[0], table.weight, prompt.questions).float().cpu().numpy())
+                logits = table(hidden[-1])
+            else:
+                logits = self.model(input_ids=ids, **self._options).logits[0, -1]
             return Reading.of_vocabulary(logits.float().cpu().numpy(), prompt)
-        except (RuntimeError, IndexError, MemoryError) as error:
+        except (RuntimeError, IndexError, ValueError, MemoryError) as error:
             raise InferenceError(f"transformers failed on a prompt of {len(prompt):,} tokens: {error}") from error
+
+    def _hidden(self, ids: torch.Tensor, prompt: Prompt) -> torch.Tensor:
+        """The output at every position. transformers finds the images' tokens and their positions by itself."""
+        if not prompt.pictures:
+            return self.model.get_decoder()(input_ids=ids, use_cache=False).last_hidden_state[0]
+        inputs = self._image_inputs([picture for _, picture in prompt.pictures])
+        kinds = (ids == self._multimodal.config.image_token_id).int()
+        return self._multimodal(input_ids=ids, mm_token_type_ids=kinds, use_cache=False, **inputs).last_hidden_state[0]
+
+    def _image_inputs(self, pictures: Sequence[Picture]) -> dict[str, torch.Tensor]:
+        """Through transformers' own processor, in the form that needs no torchvision."""
+        processor = transformers.Qwen2VLImageProcessorPil(**pictures[0].processor.model_dump(exclude={"image_size"}))
+        return dict(processor([picture.image() for picture in pictures], return_tensors="pt").to(self.device))
+
+
+@contextmanager
+def _loading(checkpoint: Checkpoint) -> Iterator[None]:
+    try:
+        yield
+    except AdjudgeError:
+        raise
+    except Exception as error:  # a broken checkpoint fails in many ways, with no common type
+        reason = " ".join(str(error).strip().split("\n")[: 2 if "state_dict" in str(error) else 1])
+        raise ModelError(f"transformers cannot load {checkpoint.name}: {reason}") from error
+
+
+def _pretrained(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype, **options: Any) -> Any:
+    model, report = kind.from_pretrained(
+        checkpoint.folder,
+        dtype=dtype,
+        use_safetensors=True,
+        trust_remote_code=False,
+        output_loading_info=True,
+        **options,
+    )
+    if report["missing_keys"]:  # transformers would fill them with random numbers
+        raise ModelError(f"{checkpoint.name} lacks the tensor {min(report['missing_keys'])}")
+    return model.eval()
 
 
 def _load(checkpoint: Checkpoint, dtype: torch.dtype, depth: int | None) -> Any:
@@ -116,17 +195,7 @@ def _load(checkpoint: Checkpoint, dtype: torch.dtype, depth: int | None) -> Any:
         outline = transformers.AutoModelForCausalLM.from_config(config, trust_remote_code=False)
     require_memory(checkpoint.name, outline.num_parameters() * dtype.itemsize)
     checkpoint.weight_files()
-    model, report = transformers.AutoModelForCausalLM.from_pretrained(
-        checkpoint.folder,
-        config=config,
-        dtype=dtype,
-        use_safetensors=True,
-        trust_remote_code=False,
-        output_loading_info=True,
-    )
-    if report["missing_keys"]:  # transformers would fill them with random numbers
-        raise ModelError(f"{checkpoint.name} lacks the tensor {min(report['missing_keys'])}")
-    return model.eval()
+    return _pretrained(transformers.AutoModelForCausalLM, checkpoint, dtype, config=config)
 
 
 def open_engine(checkpoint: Checkpoint, settings: Settings, depth: int | None) -> TransformersEngine:
@@ -137,11 +206,6 @@ def open_engine(checkpoint: Checkpoint, settings: Settings, depth: int | None) -
         torch.set_num_threads(settings.threads)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    try:
+    with _loading(checkpoint):
         model = _load(checkpoint, torch.bfloat16 if settings.precision == "bfloat16" else torch.float32, depth)
-        return TransformersEngine(model.to("cpu" if settings.device == "auto" else settings.device))
-    except AdjudgeError:
-        raise
-    except Exception as error:  # a broken checkpoint fails in many ways, with no common type
-        reason = str(error).strip().partition("\n")[0]
-        raise ModelError(f"transformers cannot load {checkpoint.name}: {reason}") from error
+        return TransformersEngine(model.to("cpu" if settings.device == "auto" else settings.device), checkpoint)

@@ -21,6 +21,7 @@ class Apus(LetterProtocol):
     name = "apus"
     marker = DEPTH_CONFIG
     max_tokens = 8192
+    max_images = 0
     letters = string.ascii_uppercase[:16]
     rotatable = ("choice",)  # the model knows yes and no in one order only
 

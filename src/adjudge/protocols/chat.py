@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+from adjudge.images.sources import mark
+from adjudge.protocols.base import IMAGE_BLOCK
 from adjudge.protocols.letters import LetterProtocol, Menu, Option, as_text, described_outcomes
 from adjudge.schema import Question, Text
 
@@ -25,6 +27,12 @@ class Chat(LetterProtocol):
 
     def opening(self, state: Text) -> str:
         return f"Text:\n{as_text(state)}\n\nQuestion"
+
+    def message(self, state: Text, menus: Sequence[Menu], images: int) -> tuple[str, list[str]]:
+        """Each image follows the mark by which the text refers to it."""
+        opening, closings = super().message(state, menus, 0)
+        blocks = "".join(f"{mark(number)} {self.tokenizer.trusted(IMAGE_BLOCK)}\n" for number in range(1, images + 1))
+        return blocks + ("Question" if images and state == "" else opening), closings
 
     def closing(self, menu: Menu) -> str:
         shown = [(label.strip(), *option) for label, option in zip(self.labels(menu), menu.options, strict=True)]

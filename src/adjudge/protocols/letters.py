@@ -17,13 +17,12 @@ from numpy.typing import NDArray
 
 from adjudge.answers import Distribution, outcomes
 from adjudge.checkpoint import Checkpoint
-from adjudge.errors import AdjudgeWarning, ModelError
+from adjudge.errors import AdjudgeWarning, ModelError, RequestError
 from adjudge.frame import Frame, read_frame
-from adjudge.prompts import Prompt, Reading
-from adjudge.protocols.base import Exchange, Protocol
+from adjudge.prompts import Pictures, Prompt, Reading
+from adjudge.protocols.base import IMAGE_BLOCK, Exchange, Protocol
 from adjudge.schema import Choice, Noul, NoulCriteria, Question, Request, Text
 from adjudge.settings import Settings
-from adjudge.tokenizer import Tokenizer
 
 Floats = NDArray[np.float64]
 
@@ -70,29 +69,29 @@ def log_softmax(z: Floats) -> Floats:
     return shifted - math.log(np.exp(shifted).sum())
 
 
-def _frame(checkpoint: Checkpoint, tokenizer: Tokenizer) -> Frame:
-    if frame := read_frame(checkpoint):
-        return frame
-    if all(map(tokenizer.is_control, ("<|im_start|>", "<|im_end|>", "<think>", "</think>"))):
-        return QWEN_FRAME
-    warnings.warn(f"{checkpoint.name} has no chat template, so it is asked in plain text", AdjudgeWarning, stacklevel=2)
-    return Frame("", "\n")
-
-
 class LetterProtocol(Protocol):
     """A subclass words the prompt: `opening(state) + closing(menu)` is the user's message."""
 
-    letters: ClassVar[Sequence[str]] = string.ascii_uppercase
+    letters: Sequence[str] = string.ascii_uppercase
     rotatable: ClassVar[tuple[str, ...]] = ("choice", "noul")  # a score's order is its meaning
     temperature = 1.0
 
     def __init__(self, checkpoint: Checkpoint, settings: Settings) -> None:
         super().__init__(checkpoint, settings)
-        frame = _frame(checkpoint, self.tokenizer)
+        frame = self.frame(checkpoint)
         self._before = self.tokenizer.trusted(frame.before)
         self._after = self.tokenizer.trusted(frame.after)
         self._rotations = settings.rotations
         self._label_ids: dict[tuple[str, str], int] = {}
+
+    def frame(self, checkpoint: Checkpoint) -> Frame:
+        if frame := read_frame(checkpoint):
+            return frame
+        if all(map(self.tokenizer.is_control, ("<|im_start|>", "<|im_end|>", "<think>", "</think>"))):
+            return QWEN_FRAME
+        message = f"{checkpoint.name} has no chat template, so it is asked in plain text"
+        warnings.warn(message, AdjudgeWarning, stacklevel=2)
+        return Frame("", "\n")
 
     @abstractmethod
     def menu(self, question: Question) -> Menu:
@@ -106,6 +105,14 @@ class LetterProtocol(Protocol):
     def closing(self, menu: Menu) -> str:
         """The question's part of the message."""
 
+    def message(self, state: Text, menus: Sequence[Menu], images: int) -> tuple[str, list[str]]:
+        """The part of the message that all menus share, which holds the images, and the rest for each."""
+        blocks = self.tokenizer.trusted(IMAGE_BLOCK) * images if images else ""
+        return blocks + self.opening(state), [self.closing(menu) for menu in menus]
+
+    def temperature_of(self, menu: Menu, pictured: bool) -> float:
+        return self.temperature
+
     def lead(self, menu: Menu) -> str:
         """The start of the model's answer, written for it."""
         return ""
@@ -118,21 +125,27 @@ class LetterProtocol(Protocol):
         """The family's last step on a question's distribution."""
         return p
 
-    def prompts(self, state: Text, menus: Sequence[Menu], whole_vocabulary: bool = False) -> list[Prompt]:
-        prefix, rests = self.tokenizer.encode_branches(
-            self._before + self.opening(state), [self.closing(menu) + self._after + self.lead(menu) for menu in menus]
-        )
+    def prompts(
+        self, state: Text, menus: Sequence[Menu], whole_vocabulary: bool = False, pictures: Pictures = ()
+    ) -> list[Prompt]:
+        opening, closings = self.message(state, menus, len(pictures))
+        branches = [closing + self._after + self.lead(menu) for closing, menu in zip(closings, menus, strict=True)]
+        prefix, rests = self.tokenizer.encode_branches(self._before + opening, branches)
+        prefix, placed = self.place(prefix, pictures)
         return [
             Prompt(
                 prefix,
                 rest,
                 tuple(self._label_id(self.lead(menu), label) for label in self.labels(menu)),
                 whole_vocabulary,
+                placed,
             )
             for menu, rest in zip(menus, rests, strict=True)
         ]
 
-    def ask(self, request: Request, label_mass: bool = False) -> Exchange[dict[str, Distribution]]:
+    def ask(
+        self, request: Request, label_mass: bool = False, pictures: Pictures = ()
+    ) -> Exchange[dict[str, Distribution]]:
         menus = {name: self.menu(question) for name, question in request.questions.items()}
         rounds = {name: self._rounds(menu) for name, menu in menus.items()}
         wanted = {name: next(steps) for name, steps in rounds.items()}
@@ -140,12 +153,14 @@ class LetterProtocol(Protocol):
         results: dict[str, Floats] = {}
         while wanted:
             shown = [menu.pick(order) for group in wanted.values() for menu in group for order in self._orders(menu)]
-            readings = iter((yield self.prompts(request.state, shown, label_mass)))
+            readings = iter((yield self.prompts(request.state, shown, label_mass, pictures)))
             for name, group in list(wanted.items()):
                 passes = [[next(readings) for _ in self._orders(menu)] for menu in group]
                 masses[name] += [r.label_mass for rotated in passes for r in rotated if r.label_mass is not None]
+                temperature = self.temperature_of(menus[name], bool(pictures))
+                averages = [log_softmax(z / temperature) for z in map(self._average, group, passes)]
                 try:
-                    wanted[name] = rounds[name].send(list(map(self._average, group, passes)))
+                    wanted[name] = rounds[name].send(averages)
                 except StopIteration as finished:
                     results[name] = self.calibrate(menus[name], np.exp(finished.value))
                     del wanted[name]
@@ -154,6 +169,8 @@ class LetterProtocol(Protocol):
     def _rounds(self, menu: Menu) -> Generator[list[Menu], list[Floats], Floats]:
         """Log-probabilities of any number of options: read them in chunks, then the chunks' winners together."""
         count = len(menu.options)
+        if count > (most := len(self.letters) ** 2):
+            raise RequestError(f"a question has {count} options; this model's labels allow {most}")
         size = math.ceil(count / math.ceil(count / len(self.letters)))
         chunks = [range(start, min(start + size, count)) for start in range(0, count, size)]
         within = yield [menu.pick(chunk) for chunk in chunks]
@@ -172,7 +189,7 @@ class LetterProtocol(Protocol):
         total = np.zeros(len(menu.options))
         for order, reading in zip(self._orders(menu), readings, strict=True):
             total[order] += reading.logits
-        return log_softmax(total / len(readings) / self.temperature)
+        return total / len(readings)
 
     def _label_id(self, lead: str, label: str) -> int:
         if (lead, label) not in self._label_ids:

@@ -25,7 +25,9 @@ def open_engine(checkpoint: Checkpoint, settings: Settings, depth: int | None) -
         hint = f"transformers:{checkpoint.name} takes any PyTorch device"
         raise ModelError(f"the native engine runs on cpu, not {settings.device!r}; {hint}")
     try:
-        engine = NativeEngine(load_decoder(checkpoint, settings, depth), settings.cache_mb * 2**20)
+        engine = NativeEngine(
+            load_decoder(checkpoint, settings, depth), settings.cache_mb * 2**20, checkpoint=checkpoint
+        )
         # No more than the weights take, so that a small model stays small until its cache is used.
         weights = 2 * sum(map(math.prod, tensor_shapes(engine.decoder.config, len(engine.decoder.layers)).values()))
         engine.page_in(min(weights, available_memory() // 2))

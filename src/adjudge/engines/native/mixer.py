@@ -9,13 +9,14 @@ from adjudge.kernels.block import Block
 
 
 class TreeMixer:
-    def __init__(self, kernels: Kernels, store: Store, block: Block) -> None:
-        self._kernels, self._store, self._block = kernels, store, block
+    def __init__(self, kernels: Kernels, store: Store, block: Block, every_row: bool = False) -> None:
+        self._kernels, self._store, self._block, self._every_row = kernels, store, block, every_row
 
     def mix(self, index: int, layer: Attention | DeltaRule, projected: Tensor, last: bool) -> Tensor:
         if isinstance(layer, Attention):
-            return self._kernels.attend(projected, layer, self._block, self._store.slots.layers[index], last)
+            reads_only = last and not self._every_row
+            return self._kernels.attend(projected, layer, self._block, self._store.slots.layers[index], reads_only)
         return self._kernels.delta(projected, layer, self._block, self._store.snapshots.layers[index])
 
     def wanted(self, rows: Tensor) -> Tensor:
-        return rows[torch.from_numpy(self._block.reads[:, 0])]
+        return rows if self._every_row else rows[torch.from_numpy(self._block.reads[:, 0])]

@@ -1,6 +1,6 @@
 """Choosing the next block of work from the tree, and laying it out for the kernels."""
 
-from collections.abc import Container, Iterable
+from collections.abc import Container, Iterable, Iterator, Mapping
 
 import numpy as np
 import torch
@@ -9,6 +9,7 @@ from torch import Tensor
 from adjudge.engines.native.store import MAX_SAVES, Store
 from adjudge.engines.native.tree import Node, Tree
 from adjudge.kernels.block import Block, Indices
+from adjudge.models.decoder import Decoder
 from adjudge.models.rope import angles
 
 # The tokens that a landmark's state must spare a later request to be worth writing out: few where prompts have
@@ -36,17 +37,37 @@ def _slots(nodes: Iterable[Node]) -> list[Indices]:
     return [node.slots for node in nodes if node.slots is not None]
 
 
-class Plan:
-    """Up to `budget` tokens towards the given ends of prompts, taken in order."""
+def _positions(node: Node) -> Indices:
+    """[3, tokens]: the rotary positions of time, row and column, which differ only inside an image."""
+    indices = np.arange(node.start, node.end)
+    if node.image is None:
+        return np.broadcast_to(indices - node.lag, (3, len(indices)))
+    rows, columns = np.divmod(indices - node.image.start, node.image.columns)
+    return np.stack([0 * rows, rows, columns]) + node.image.start - node.lag
 
-    def __init__(self, tree: Tree, recurrent: bool, ends: Iterable[Node], budget: int) -> None:
+
+class Plan:
+    """Up to `budget` tokens towards the given ends of prompts, taken in order.
+
+    It stops at the first prompt that needs the rows of an image which is not among the `encoded`, and names that image.
+    """
+
+    def __init__(
+        self, tree: Tree, recurrent: bool, ends: Iterable[Node], budget: int, encoded: Container[bytes] = ()
+    ) -> None:
         self._recurrent = recurrent
+        self.awaited: bytes | None = None
         self.nodes: dict[Node, None] = {}  # in the order of their rows
         self.reads: dict[Node, None] = {}
         for end in ends:
             if end.output is not None:
                 continue
-            for node in self._missing(tree, end):
+            missing = self._missing(tree, end)
+            for node in missing:
+                if node.image and node.image.digest not in encoded:
+                    self.awaited = node.image.digest
+                    return
+            for node in missing:
                 if len(node.tokens) > budget:
                     if self.nodes and len(node.tokens) < MIN_CUT:
                         return
@@ -75,7 +96,15 @@ class Plan:
             missing.append(parent)
         return missing[::-1]
 
-    def layout(self, store: Store, frequencies: Tensor) -> tuple[Tensor, Block]:
+    def shown(self, encoded: Mapping[bytes, Tensor]) -> Iterator[tuple[int, Tensor]]:
+        """For each node of an image, its first row in the block and its part of the tower's rows."""
+        row = 0
+        for node in self.nodes:
+            if image := node.image:
+                yield row, encoded[image.digest][node.start - image.start : node.end - image.start]
+            row += len(node.tokens)
+
+    def layout(self, store: Store, decoder: Decoder) -> tuple[Tensor, Block]:
         """Give the nodes their slots and snapshots, and return the block's tokens and description."""
         for node in self.nodes:
             if node.slots is None:
@@ -84,7 +113,8 @@ class Plan:
 
         numbers: dict[Node, int] = {}
         chains: list[list[Node]] = []
-        segments, row = [], 0
+        segments: list[tuple[int, ...]] = []
+        row = 0
         for node in self.nodes:
             assert node.parent is not None
             if chains and chains[-1][-1] is node.parent:
@@ -107,10 +137,14 @@ class Plan:
             reads |= {n: (segments[numbers[n]][1] - 1, 1, n.end - 1, offset) for n in chain if n in self.reads}
             offset += last.end
 
-        positions = np.concatenate([np.arange(node.start, node.end) for node in self.nodes])
+        if any(node.image for node in self.nodes):
+            axes = decoder.config.rope.axes(len(decoder.frequencies)).numpy()
+            positions = np.concatenate([_positions(node) for node in self.nodes], 1).T.take(axes, 1)
+        else:
+            positions = np.concatenate([np.arange(node.start - node.lag, node.end - node.lag) for node in self.nodes])
         block = Block(
             np.concatenate(_slots(self.nodes)),
-            *angles(frequencies, torch.from_numpy(positions)),
+            *angles(decoder.frequencies, torch.from_numpy(positions)),
             runs=np.array(runs, np.int64),
             paths=np.concatenate(paths),
             segments=np.array(segments, np.int64),
@@ -128,7 +162,8 @@ class Plan:
             gaps[node] = gaps.get(node.parent, 0 if node.parent.landmark else node.start) + len(node.tokens)
             if node.snapshot is not None:
                 continue
-            least = MIN_SAVING if node.waiting > 1 or len(node.children) > 1 else MIN_GUESSED_SAVING
+            likely = node.reused or node.waiting > 1 or len(node.children) > 1
+            least = MIN_SAVING if likely else MIN_GUESSED_SAVING
             if node.landmark and gaps[node] >= least and landmarks < MAX_SAVES:
                 gaps[node] = 0
                 landmarks += 1

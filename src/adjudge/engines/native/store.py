@@ -90,10 +90,10 @@ class Store:
     def used_bytes(self) -> int:
         return self.slots.used_bytes + self.snapshots.used_bytes + self.output_bytes
 
-    @property
-    def over_budget(self) -> bool:
+    def over_budget(self, other_bytes: int) -> bool:
+        """`other_bytes` are held elsewhere, out of the slots' share."""
         return (
-            self.slots.used_bytes + self.output_bytes > self.slots.budget
+            self.slots.used_bytes + self.output_bytes + other_bytes > self.slots.budget
             or self.snapshots.used_bytes > self.snapshots.budget
         )
 
@@ -101,6 +101,11 @@ class Store:
         if node.output is None:
             node.output = output.clone()
             self.output_bytes += output.nbytes + _NODE_OVERHEAD
+
+    def keep_rows(self, node: Node, rows: Tensor) -> None:
+        if node.rows is None:
+            node.rows = rows.clone()
+            self.output_bytes += rows.nbytes
 
     def drop_snapshot(self, node: Node) -> None:
         if node.snapshot:
@@ -114,4 +119,6 @@ class Store:
             self.slots.give(node.slots.tolist())
         if node.output is not None:
             self.output_bytes -= node.output.nbytes + _NODE_OVERHEAD
-        node.slots = node.output = None
+        if node.rows is not None:
+            self.output_bytes -= node.rows.nbytes
+        node.slots = node.output = node.rows = None

@@ -26,7 +26,7 @@ def trace(decoder: Decoder, ids: Ids, lock: AbstractContextManager[Any]) -> Trac
     tree.hold(end := tree.extend(tree.root, ids))
     with lock, torch.inference_mode():
         decoder.kernels.begin()
-        tokens, block = Plan(tree, store.recurrent, [end], len(ids)).layout(store, decoder.frequencies)
+        tokens, block = Plan(tree, store.recurrent, [end], len(ids)).layout(store, decoder)
         mixer, x = TreeMixer(decoder.kernels, store, block), decoder.embed(tokens)
         hidden = []
         for layer in decoder.layers:

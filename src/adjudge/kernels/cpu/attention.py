@@ -186,7 +186,7 @@ def _attend_item(
     thread: int,
 ) -> None:
     """Query q of a run belongs to its token q // group and to head q % group of the key head's group."""
-    top, position, path, first, count = item[0], item[1], item[2], item[3], item[4]
+    top, position, path, first, count, pace = item[0], item[1], item[2], item[3], item[4], item[5]
     _, heads, size = queries.shape
     group, padded, pack = heads // kv_heads, work.spare.shape[1], per_word(queries)
     numbers, spare = row(work.numbers, thread), row(work.spare, thread)
@@ -199,15 +199,15 @@ def _attend_item(
         for i in range(size // pack):
             target[i * PANEL] = source[i]
         own = at(numbers, panel * 4 * PANEL + column)
-        own[POSITION], own[PEAK], own[TOTAL] = position + token, -np.inf, 0.0
+        own[POSITION], own[PEAK], own[TOTAL] = position + token * pace, -np.inf, 0.0
         own[SCALE] = query_scales[top + token, head * group + member] * np.float32(LOG2_E / np.sqrt(size))
 
-    end = position + (first + count - 1) // group + 1
+    end = position + (first + count - 1) // group * pace + 1
     for start in range(0, end, KEYS):
         _gather(row(paths, path + start), min(KEYS, end - start), head, kv_heads, memory, work, thread)
         for panel in range(-(-count // PANEL)):
             lanes = min(PANEL, count - panel * PANEL)
-            visible = position + (first + panel * PANEL + lanes - 1) // group + 1 - start
+            visible = position + (first + panel * PANEL + lanes - 1) // group * pace + 1 - start
             if visible > 0:
                 _absorb(start, min(KEYS, visible), panel, -(-lanes // LANES), size, work, thread)
 
@@ -239,7 +239,10 @@ def attend(
     work: Work,
     counter: Array,
 ) -> None:
-    """Each item is (its run's first row, position and path, its first query, its queries), for every key head."""
+    """Each item is (its run's first row, position and path, its first query, its queries, pace), for every key head.
+
+    The pace is how far the position moves from one row to the next.
+    """
     counter[0] = 0
     for thread in prange(len(work.spare)):
         number = claim(row(counter, 0))
@@ -251,14 +254,17 @@ def attend(
             number = claim(row(counter, 0))
 
 
-def split_runs(runs: Array, group: int, kv_heads: int, threads: int) -> Array:
-    """Cut runs into items, the costliest first. Items are as wide as leaves several for each thread."""
+def split_runs(runs: Array, group: int, kv_heads: int, threads: int, causal: bool = True) -> Array:
+    """Cut runs into items, the costliest first. Items are as wide as leaves several for each thread.
+
+    Unless `causal`, every row of a run stands at the run's position, and so sees the same keys.
+    """
     queries = int(runs[:, 1].sum()) * group * kv_heads
     width = PANEL * max(1, min(MAX_PANELS, queries // (4 * threads * PANEL)))
     items = [
-        (top, position, path, first, min(width, count * group - first))
+        (top, position, path, first, min(width, count * group - first), causal)
         for top, count, position, path in runs.tolist()
         for first in range(0, count * group, width)
     ]
     items.sort(key=lambda item: -item[4] * (item[1] + item[3] // group))
-    return np.array(items, np.int64).reshape(-1, 5)
+    return np.array(items, np.int64).reshape(-1, 6)

@@ -1,0 +1,51 @@
+"""Loading the parts that only some requests need: the vision tower and Clef's joint head."""
+
+import math
+
+from adjudge.checkpoint import Checkpoint
+from adjudge.errors import ModelError
+from adjudge.kernels.cpu.encoder import CpuEncoderKernels
+from adjudge.kernels.cpu.kernels import CpuKernels
+from adjudge.kernels.cpu.target import DOT16
+from adjudge.kernels.encoder import EncoderKernels, PlainEncoderKernels
+from adjudge.memory import require_memory
+from adjudge.models.config import Shapes
+from adjudge.models.decoder import Decoder
+from adjudge.models.joint import HeadConfig, JointHead
+from adjudge.models.vision import PREFIXES, Tower, VisionConfig
+from adjudge.prompts import HEAD_CONFIG, HEAD_WEIGHTS
+from adjudge.weights.safetensors import SafetensorsWeights
+
+
+def load_tower(checkpoint: Checkpoint, decoder: Decoder) -> Tower:
+    config = checkpoint.understand(VisionConfig, checkpoint.config.get("vision_config"), "vision_config")
+    _check_width(checkpoint, "vision tower", config.out_hidden_size, decoder)
+    weights = _checked(SafetensorsWeights(checkpoint, part=PREFIXES), config.shapes())
+    return Tower(config, weights, _kernels(decoder, narrow=decoder.kernels.precision != "float32"))
+
+
+def load_head(checkpoint: Checkpoint, decoder: Decoder) -> JointHead:
+    """Its arithmetic is float32 at every precision: it is a small part of the work, and magnifies error."""
+    config = checkpoint.understand(HeadConfig, checkpoint.read_json(HEAD_CONFIG), HEAD_CONFIG)
+    _check_width(checkpoint, "joint head", config.hidden_size, decoder)
+    weights = _checked(SafetensorsWeights(checkpoint, [HEAD_WEIGHTS]), config.shapes())
+    return JointHead(config, weights, _kernels(decoder, narrow=False), decoder.norm, decoder.head)
+
+
+def _check_width(checkpoint: Checkpoint, part: str, width: int, decoder: Decoder) -> None:
+    if width != (actual := decoder.config.hidden_size):
+        raise ModelError(f"the {part} of {checkpoint.name} is made for a hidden size of {width}, not {actual}")
+
+
+def _checked(weights: SafetensorsWeights, shapes: Shapes) -> SafetensorsWeights:
+    size = sum(weights.dtype(name, shape).itemsize * math.prod(shape) for name, shape in shapes.items())
+    if unused := set(weights) - set(shapes):
+        raise ModelError(f"{weights.name} holds {min(unused)}, which its config does not account for")
+    require_memory(weights.name, size)
+    return weights
+
+
+def _kernels(decoder: Decoder, narrow: bool) -> EncoderKernels:
+    if not isinstance(decoder.kernels, CpuKernels):
+        return PlainEncoderKernels()
+    return CpuEncoderKernels("bfloat16" if narrow and DOT16 else "float32", decoder.kernels.threads)
