@@ -3,12 +3,15 @@
 import json
 import shutil
 import subprocess
+import sys
 
 import pytest
 from playwright.sync_api import expect, sync_playwright
 
+import adjudge
 from adjudge.server.app import Service
 from benchmarks.servers import started
+from tests.test_images import noise, saved
 from tests.test_server_scheduling import serving
 
 MARKUP = "<script>window.ran = 1</script>"
@@ -157,3 +160,34 @@ def test_the_reference_renders_from_local_files(page, url):
     page.goto(f"{url}/docs")
     page.get_by_text("/v1/systemone").click()
     expect(page.get_by_text("I was charged twice")).to_be_visible()
+
+
+def drop(page, name, kind, data):
+    script = """([name, type, bytes]) => {
+        const transfer = new DataTransfer();
+        transfer.items.add(new File([new Uint8Array(bytes)], name, { type }));
+        return transfer;
+    }"""
+    page.dispatch_event("#state", "drop", {"dataTransfer": page.evaluate_handle(script, [name, kind, list(data)])})
+
+
+def test_images_are_dropped_picked_removed_and_copied_as_code(page, sighted, tmp_path):
+    files = [tmp_path / name for name in ("it's $(one).png", "two.png", "three.png")]
+    for seed, file in enumerate(files):
+        file.write_bytes(saved(noise(64, 64, seed)))
+    with started("--model", sighted) as server:
+        open_example(page, server.url)
+        drop(page, "clip.mp4", "video/mp4", b"video")
+        expect(page.get_by_role("alert")).to_have_text("clip.mp4 is not an image.")
+        drop(page, files[0].name, "image/png", files[0].read_bytes())
+        expect(page.locator("#answers")).to_have_class("card stale")
+        page.locator("#image-files").set_input_files(files[1:])
+        expect(page.locator("#images img")).to_have_count(3)
+        page.get_by_role("button", name="Remove image").nth(1).click()
+        request = decide(page)
+        expected = adjudge.load(sighted).decide(request["state"], request["questions"], images=files[::2])
+
+        output = subprocess.check_output(["sh", "-c", copied(page, "curl")], cwd=tmp_path)
+        assert json.loads(output) == json.loads(copied(page, "Response")) == expected.model_dump()
+        printed = subprocess.check_output([sys.executable, "-c", copied(page, "Python")], cwd=tmp_path, text=True)
+        assert str(expected.answers["unhappy"].noul) in printed

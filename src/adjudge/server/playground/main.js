@@ -3,6 +3,7 @@
 import { renderAnswers } from "./answers.js";
 import { one } from "./dom.js";
 import { addQuestion, readRequest } from "./editor.js";
+import { acceptImages, readImages } from "./images.js";
 import { curl, python, toJson } from "./snippets.js";
 
 const ROOT = new URL(".", location).href.slice(0, -1); // a proxy may serve all this below a path
@@ -26,13 +27,16 @@ const form = one("#request");
 let running = new AbortController();
 let answered = { body: "", response: "" };
 
+// Tells one request from another without spelling out its images.
+const identity = (request, images) => toJson(request) + images.map(({ number }) => number);
+
 function refresh() {
   const request = readRequest();
   const view = one("#views :checked").value;
   const snippet = { curl, python, response: () => answered.response }[view];
-  one("#code").textContent = snippet(request, ROOT, !one("#key-section").hidden);
+  one("#code").textContent = snippet(request, ROOT, !one("#key-section").hidden, readImages().map(({ name }) => name));
   one("#copy").textContent = "Copy";
-  one("#answers").classList.toggle("stale", toJson(request) !== answered.body);
+  one("#answers").classList.toggle("stale", identity(request, readImages()) !== answered.body);
 }
 
 function show({ status = "", error = "" }) {
@@ -72,7 +76,8 @@ async function decide() {
   running.abort(); // the server stops work on a request whose connection closes
   const { signal } = (running = new AbortController());
   const request = readRequest();
-  const sent = toJson(request);
+  const images = readImages();
+  const sent = toJson({ ...request, images: images.length ? images.map(({ url }) => url) : undefined });
   try {
     const [model] = (await call("/v1/models", { signal })).body.models;
     one("#model").textContent = model.name;
@@ -86,7 +91,7 @@ async function decide() {
     show({ status: `${tokens} tokens · ${own} ms to decide · ${all} ms in all` });
     one("#answers").replaceChildren(...renderAnswers(request.questions, body.answers));
     one("#answers").hidden = false;
-    answered = { body: sent, response: JSON.stringify(body, null, 2) };
+    answered = { body: identity(request, images), response: JSON.stringify(body, null, 2) };
   } catch (error) {
     if (signal.aborted) return;
     const unreachable = error instanceof TypeError || error instanceof SyntaxError;
@@ -123,6 +128,7 @@ document.onkeydown = (event) => {
 form.oninput = one("#views").oninput = refresh;
 one("#add-question").onclick = () => one(".instructions", addQuestion()).focus();
 one("#copy").onclick = copy;
+acceptImages((error) => show({ error: error.message }));
 
 one("#state").value = STATE;
 for (const question of QUESTIONS) addQuestion(question);

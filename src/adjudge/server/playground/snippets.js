@@ -34,23 +34,33 @@ function toPython(value) {
 
 const shellQuoted = (text) => `'${text.replaceAll("'", "'\\''")}'`;
 
-// Neither snippet holds the key: both read it from the environment.
-export function curl(request, root, keyed) {
+// Neither snippet holds the key: both read it from the environment. Both read images from their files.
+export function curl(request, root, keyed, files) {
+  const opening = shellQuoted(`${toJson(request).slice(0, -1).trimEnd()},\n  "images": ["`);
+  const encoded = files.map((name) => `"$(base64 < ${shellQuoted(name)})"`).join(` '", "' `);
   return [
+    ...(files.length ? [`printf %s ${opening} ${encoded} '"]}' |`] : []),
     `curl ${shellQuoted(`${root}/v1/systemone`)}`,
     ...(keyed ? ['-H "Authorization: Bearer $TYPESAFE_API_KEY"'] : []),
     "-H 'Content-Type: application/json'",
-    `-d ${shellQuoted(toJson(request))}`,
+    files.length ? "-d @-" : `-d ${shellQuoted(toJson(request))}`,
   ].join(" \\\n  ");
 }
 
-export function python(request, root, keyed) {
-  return `from typesafe_sdk import TypeSafeClient  # pip install typesafe-sdk
+export function python(request, root, keyed, files) {
+  const [imports, images, extra] = files.length
+    ? [
+        "from base64 import b64encode\nfrom pathlib import Path\n\n",
+        `images = [b64encode(Path(name).read_bytes()).decode() for name in ${toPython(files)}]\n`,
+        ', extra_body={"images": images}',
+      ]
+    : ["", "", ""];
+  return `${imports}from typesafe_sdk import TypeSafeClient  # pip install typesafe-sdk
 
 state = ${toPython(request.state)}
 questions = ${toPython(request.questions)}
-
+${images}
 client = TypeSafeClient(base_url=${JSON.stringify(root)}${keyed ? ")  # reads TYPESAFE_API_KEY" : ', api_key="unused")'}
-response = client.system_one(state, questions)
+response = client.system_one(state, questions${extra})
 print(response.answers)`;
 }
