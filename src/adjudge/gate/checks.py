@@ -12,11 +12,14 @@ from adjudge.gate.arithmetic import Difference, Summary, largest_difference
 from adjudge.gate.pairs import FIELDS, Pair, logits_of
 from adjudge.gate.record import Record, Row
 from adjudge.gate.report import Check, Limits
+from adjudge.gate.sights import distance
 from adjudge.prompts import Reading
 from adjudge.protocols.base import Protocol
 from adjudge.remote.replies import ROUNDING
 
 READOUT_TOLERANCE = 1e-4  # allows for float32 arithmetic, and for answers rounded to four decimals
+# Relative distances. They allow for another library's resizing and for 16-bit arithmetic; a wrong order gives about 1.
+PATCH_TOLERANCE, TOWER_TOLERANCE = 0.01, 0.05
 FLAT_SPREAD = 0.5  # logits that lie this far apart for the oracle cannot be made equal by rounding
 
 
@@ -58,6 +61,31 @@ def token_counts(pairs: Sequence[Pair]) -> Check:
     return _check(*line, detail, [(pair.id, pair.count_fault()) for pair in shown])
 
 
+def _sketches(pairs: Sequence[Pair], field: str, line: tuple[str, str], tolerance: float) -> Check:
+    faults, largest = [], 0.0
+    for pair in pairs:
+        for number, (ours, theirs) in enumerate(zip(pair.oracle.images, pair.candidate.images, strict=False), 1):
+            expected, actual = getattr(ours, field), getattr(theirs, field)
+            if str(ours) != str(theirs):
+                faults.append((pair.id, f"image {number} was read at {theirs}, and by the oracle at {ours}"))
+            elif expected and actual:
+                largest = max(largest, apart := distance(expected, actual))
+                faults.append((pair.id, f"image {number} is {apart:.2g} apart" if apart > tolerance else ""))
+    if not faults:
+        return _not_run(*line, "one side does not show them")
+    return _check(*line, f"{len(faults)} images, at most {largest:.2g} apart", faults)
+
+
+def images(pairs: Sequence[Pair]) -> list[Check]:
+    """No lines unless some request had an image."""
+    if not any(pair.oracle.images or pair.candidate.images for pair in pairs):
+        return []
+    return [
+        _sketches(pairs, "patches", ("patches", f"image patches within {PATCH_TOLERANCE:.0%}"), PATCH_TOLERANCE),
+        _sketches(pairs, "rows", ("tower_rows", f"vision tower's rows within {TOWER_TOLERANCE:.0%}"), TOWER_TOLERANCE),
+    ]
+
+
 def _finite(row: Row) -> bool:
     return all(np.isfinite(logits_of(prompt)).all() for prompt in row.prompts if prompt.logits)
 
@@ -94,7 +122,7 @@ def _readout_fault(protocol: Protocol, row: Row, whose: str) -> str | None:
         prompts = next(exchange)
         while True:
             read = [logits_of(given).astype(np.float32) for _, given in zip(prompts, recorded, strict=False)]
-            if [len(values) for values in read] != [len(prompt.labels) for prompt in prompts]:
+            if [len(values) for values in read] != [prompt.outputs for prompt in prompts]:
                 return f"{whose} logits are not one for each label of each prompt"
             prompts = exchange.send(list(map(Reading, read)))
     except StopIteration as finished:

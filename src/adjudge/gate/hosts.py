@@ -9,6 +9,7 @@ import numpy as np
 from adjudge.decider import Decider, Job, begin
 from adjudge.errors import AdjudgeError, ModelError
 from adjudge.gate.record import Case, Pass, Row
+from adjudge.gate.sights import seen
 from adjudge.prompts import Prompt, Reading
 from adjudge.remote.replies import StatedAnswer
 from adjudge.remote.systemone import SystemOneClient
@@ -40,7 +41,11 @@ def _row(case: Case, **results: object) -> Row:
 
 
 def _pass(prompt: Prompt, reading: Reading | None, follows: bool) -> Pass:
-    shown = Pass(ids=prompt.ids.tolist(), positions=[len(prompt) - 1], labels=list(prompt.labels), follows=follows)
+    shown = Pass(ids=prompt.ids.tolist(), follows=follows)
+    if prompt.questions:
+        shown.spans = [span for question in prompt.questions for span in (question.question, *question.options)]
+    else:
+        shown.positions, shown.labels = [len(prompt) - 1], list(prompt.labels)
     if reading is not None:
         shown.logits = [logit if np.isfinite(logit) else None for logit in reading.logits.tolist()]
         shown.label_mass, shown.top_token = (reading.label_mass, reading.top_token) if reading.finite else (None, None)
@@ -62,7 +67,9 @@ class LocalHost(Host):
             else:
                 answers = {n: StatedAnswer.model_validate(a.model_dump()) for n, a in job.response.answers.items()}
                 tokens = job.response.usage.input_tokens
-                yield _row(case, prompts=self._passes(case, job), input_tokens=tokens, answers=answers)
+                engine = self.decider.engine if diagnostics else None
+                images = [seen(picture, engine) for _, picture in job.prompts[0].pictures]
+                yield _row(case, prompts=self._passes(case, job), images=images, input_tokens=tokens, answers=answers)
 
     def _passes(self, case: Case, job: Job) -> list[Pass]:
         first_round = len(job.prompts)

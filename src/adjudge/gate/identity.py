@@ -11,6 +11,7 @@ from adjudge.checkpoint import SMALL_FILES, Checkpoint
 from adjudge.engines import split_model
 from adjudge.errors import ModelError
 from adjudge.gate.record import Source
+from adjudge.protocols.base import Protocol
 from adjudge.settings import Settings
 
 _LIBRARIES = ("adjudge", "numba", "numpy", "tokenizers", "torch", "transformers")
@@ -40,7 +41,7 @@ def hashes(checkpoint: Checkpoint) -> dict[str, str]:
         raise ModelError(f"cannot read {error.filename}: {error.strerror}") from error
 
 
-def describe(model: str, checkpoint: Checkpoint, protocol: str, settings: Settings) -> Source:
+def describe(model: str, checkpoint: Checkpoint, protocol: Protocol, settings: Settings) -> Source:
     """All that a local model's files say about it. Nothing is loaded, and no weights are downloaded."""
     original = checkpoint.config.get("source_model")
     return Source(
@@ -50,9 +51,10 @@ def describe(model: str, checkpoint: Checkpoint, protocol: str, settings: Settin
         files=hashes(checkpoint),
         converted=bool(original) or any(key in checkpoint.config for key in _QUANTISED),
         original=str(original) if original else None,
-        protocol=protocol,
+        protocol=protocol.name,
         effort=settings.effort,
         rotations=settings.rotations,
+        image_size=settings.image_size if protocol.reads_images else None,
     )
 
 
@@ -104,9 +106,10 @@ def require_match(oracle: Source, candidate: Source, ported: bool) -> None:
             f"the record was made for another model: the oracle is {pinned(oracle)}, and the candidate "
             f"{pinned(candidate)} has other weights; if they were converted from the oracle's, add --ported"
         )
-    for setting in ("protocol", "effort", "rotations"):
+    for setting in ("protocol", "effort", "rotations", "image_size"):
         ours, theirs = getattr(oracle, setting), getattr(candidate, setting)
         if None not in (ours, theirs) and ours != theirs:
+            flag = setting.replace("_", "-")
             raise ModelError(
-                f"the record was made with other settings: the oracle has --{setting} {ours}, the candidate {theirs}"
+                f"the record was made with other settings: the oracle has --{flag} {ours}, the candidate {theirs}"
             )

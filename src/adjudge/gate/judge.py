@@ -81,10 +81,13 @@ def judge(oracle: Record, candidate: Record, limits: Limits, protocol: Protocol 
     pairs = [Pair(row, answers[row.id], rotated) for row in oracle.rows if row.answers is not None]
     rows = [row for pair in pairs for row in pair.differences(limits.near_tie)]
     summary = summarise(rows, limits.near_tie) if rows else None
+    sizes = {pair.id: " + ".join(map(str, pair.oracle.images or pair.candidate.images)) for pair in pairs}
+    by_size = split(rows, lambda row: sizes[row.id] or "no image", limits.near_tie) if any(sizes.values()) else {}
     lines = [
         checks.answered(pairs),
         checks.token_ids(pairs),
         checks.token_counts(pairs),
+        *checks.images(pairs),
         checks.logits(pairs),
         checks.readout(pairs, protocol),
         checks.stated(pairs),
@@ -108,6 +111,7 @@ def judge(oracle: Record, candidate: Record, limits: Limits, protocol: Protocol 
         summary=summary,
         by_type=split(rows, lambda row: row.type, limits.near_tie),
         by_part=split(rows, lambda row: row.part, limits.near_tie),
+        by_image_size=by_size,
         diagnostics=_diagnostics(pairs),
         worst=sorted(rows, key=lambda row: -row.max_abs_dp)[:WORST],
         near_ties=[row for row in rows if row.oracle_margin < limits.near_tie],

@@ -43,10 +43,23 @@ class Pass(BaseModel):
     follows: bool = False  # whether the prompt was built from the logits of earlier ones
 
 
+class Seen(BaseModel):
+    """One image, at the size in pixels that the model read. `sights.sketch` defines the other fields."""
+
+    width: int
+    height: int
+    patches: list[list[Number]] | None = None
+    rows: list[list[Number]] | None = None  # the vision tower's
+
+    def __str__(self) -> str:
+        return f"{self.width}x{self.height}"
+
+
 class Row(Case):
     """A request's answers, or the reason why there are none."""
 
     prompts: list[Pass] = []
+    images: list[Seen] = Field(default=[], exclude_if=lambda images: not images)
     input_tokens: int | None = None
     answers: dict[str, StatedAnswer] | None = None
     error: str | None = None
@@ -84,6 +97,7 @@ class Source(BaseModel):
     protocol: str | None = None
     effort: str | None = None
     rotations: int | None = None
+    image_size: str | None = None  # if the model reads images
     own_prompt: bool = True  # false if adjudge built the prompts
     engine: str | None = None
     precision: str | None = None

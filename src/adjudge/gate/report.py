@@ -76,6 +76,7 @@ class Report(BaseModel):
     summary: Summary | None
     by_type: dict[str, Summary]
     by_part: dict[str, Summary]
+    by_image_size: dict[str, Summary] = {}  # in pixels, as the model read them
     diagnostics: Diagnostics
     worst: list[Difference]
     near_ties: list[Difference]

@@ -2,7 +2,7 @@
 
 import os
 import time
-from collections.abc import Iterable
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -30,7 +30,7 @@ def _open_oracle(given: SideLike | None, candidate: Side | None, settings: Setti
     if given is None:
         if candidate is None or isinstance(candidate, Loaded):
             raise ModelError("a loaded Decider does not say which files and settings it came from; name its oracle")
-        asked = {name: getattr(candidate.source, name) for name in ("protocol", "effort", "rotations")}
+        asked = {name: getattr(candidate.source, name) for name in ("protocol", "effort", "rotations", "image_size")}
         settings = replace(settings, **{name: value for name, value in asked.items() if value is not None})
         return Named(f"transformers:{original_of(candidate.source)}", settings)
     oracle = open_side(given, settings, reference=True)
@@ -38,6 +38,16 @@ def _open_oracle(given: SideLike | None, candidate: Side | None, settings: Setti
     if both_served and os.environ.get(KEY_VARIABLE):
         raise ModelError(f"{KEY_VARIABLE} would be sent to two servers; record one of them first, with --record-only")
     return oracle
+
+
+def _image_cases(quick: bool, sides: Sequence[Side]) -> list[Case]:
+    """The built-in ones, unless a side is known to read no images, or none is known to read them."""
+    protocols = [protocol for side in sides if (protocol := side.protocol())]
+    if not protocols or not all(protocol.reads_images for protocol in protocols):
+        return []
+    from adjudge.gate.drawn import image_cases
+
+    return image_cases(quick, several=all(protocol.max_images != 1 for protocol in protocols))
 
 
 def _cases(requests: Requests | None, quick: bool, *sides: Side) -> list[Case]:
@@ -48,7 +58,7 @@ def _cases(requests: Requests | None, quick: bool, *sides: Side) -> list[Case]:
         return read_cases(Path(requests)) if isinstance(requests, str | os.PathLike) else as_cases(requests)
     recorded = next((side for side in sides if isinstance(side, Recorded)), None)
     if recorded is None or quick:
-        return built_in(quick)
+        return built_in(quick) + _image_cases(quick, sides)
     return [Case(id=row.id, part=row.part, request=row.request) for row in recorded.stored.rows]
 
 
@@ -113,11 +123,12 @@ def save_records(
     """Run only the sides that are to be saved, and check nothing. The arguments are those of `run_gate`."""
     if save_oracle is None and save_candidate is None:
         raise RequestError("--record-only needs --save-oracle or --save-candidate")
-    settings, limits, cases = Settings(**options), limits or Limits(), _cases(requests, quick)
+    settings, limits = Settings(**options), limits or Limits()
+    own = _cases(requests, quick) if requests is not None else None
     candidate = open_side(model, settings) if oracle is None or save_candidate is not None else None
-    controls = Controls()
-    if save_oracle is not None:
-        reference = _open_oracle(oracle, candidate, settings, oracle_device)
+    reference = _open_oracle(oracle, candidate, settings, oracle_device) if save_oracle is not None else None
+    cases, controls = own or built_in(quick) + _image_cases(quick, [*filter(None, [reference, candidate])]), Controls()
+    if reference is not None:
         controls = _record(reference, "oracle", cases, limits, controls, save_oracle).controls
     if save_candidate is not None and candidate is not None:
         candidate.probe(cases[0])

@@ -49,7 +49,7 @@ class Named(Side):
     def __init__(self, model: str, settings: Settings) -> None:
         self.model, self.settings, self._checkpoint = model, settings, find_checkpoint(model)
         self._protocol = open_protocol(self._checkpoint, settings)
-        self.source = describe(model, self._checkpoint, self._protocol.name, settings)
+        self.source = describe(model, self._checkpoint, self._protocol, settings)
         self._probed: Record | None = None
         self._worker: Worker | None = None
 

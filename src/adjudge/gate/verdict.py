@@ -74,6 +74,10 @@ def verdict(report: Report) -> list[Line]:
     lines = [Line(f"{c.status:<9}", f"{c.title:<{width}}  {c.detail}", _STYLES[c.status]) for c in report.checks]
     lines += [Line(), *(Line(f"{heading:<12}", fact) for heading, fact in facts(report).items())]
     lists = {
+        "Image sizes": [
+            f"{size}: {group.questions} questions, largest |dp| {group.max_abs_dp:.2g}, mean {group.mean_abs_dp:.2g}"
+            for size, group in report.by_image_size.items()
+        ],
         "Refused": [f"{one.id}, by the {one.side}: {one.reason}" for one in report.requests.refused],
         "Near ties": [_question(row) for row in sorted(report.near_ties, key=lambda row: row.agrees)],
         "Worst": [_question(row) for row in report.worst],
