@@ -34,7 +34,7 @@ KINDS: dict[str, tuple[int, set[int | None]]] = {
     "multipart": (4, {200}),
     "cut short": (8, {422}),
     "one byte changed": (10, {200, 422}),
-    "image": (3, {422}),
+    "unclaimed part": (3, {422}),
     "20,000 characters without a space": (5, {400}),
     "inflating": (2, {413}),
     "disconnect in the body": (4, {None}),
@@ -71,7 +71,7 @@ def send(server: Server, seed: int) -> tuple[str, int | None]:
         "multipart": lambda: post(files={"request": (None, body)}),
         "cut short": lambda: post(content=body[:place]),
         "one byte changed": lambda: post(content=body[:place] + rng.randbytes(1) + body[place + 1 :]),
-        "image": lambda: post(files={"request": (None, body), "unclaimed": ("a.png", rng.randbytes(200_000))}),
+        "unclaimed part": lambda: post(files={"request": (None, body), "unclaimed": ("a.png", rng.randbytes(200_000))}),
         "20,000 characters without a space": lambda: post(
             json=request | {"state": "".join(rng.choices(string.ascii_letters, k=20_000))}
         ),

@@ -16,6 +16,7 @@ import adjudge
 from adjudge.server import bodies, limits
 from adjudge.server.access import Access
 from adjudge.server.app import Service, create_app
+from adjudge.server.refusals import Refusal
 from adjudge.server.run import choose_access, listen, serving_http, url_of
 from adjudge.server.scheduler import Scheduler
 from benchmarks.servers import metric, wait_for
@@ -25,6 +26,7 @@ from tests.test_server import BODY, PATH, REQUEST, connect, reason
 
 LONG = {"state": TEXT * 6, "questions": QUESTIONS}  # several blocks
 SHORT = {"state": "Hello.", "questions": {"q": QUESTIONS["angry"]}}
+FORM = "multipart/form-data; boundary=b0undary"
 
 
 @contextmanager
@@ -183,9 +185,6 @@ def multipart(assets, parts):
     return request.read(), FORM
 
 
-FORM = "multipart/form-data; boundary=b0undary"
-
-
 @given(st.lists(st.lists(st.binary() | st.sampled_from([b"\r\n", b"--", b"b0und"])).map(b"".join), max_size=4))
 def test_parts_become_assets_byte_for_byte(images):
     assets = {f"<{n}>": {"type": "image", "part": f"asset-{n}"} for n in range(len(images))}
@@ -217,5 +216,5 @@ def test_bad_multipart(form, words):
 
 
 def test_parts_are_limited_in_number():
-    with pytest.raises(Exception, match="limit of 256 parts"):
+    with pytest.raises(Refusal, match="limit of 256 parts"):
         bodies._parse(*multipart(None, [(str(n), b"") for n in range(256)]))

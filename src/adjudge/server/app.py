@@ -57,10 +57,8 @@ class Service:
         self.name = name
         self.scheduler: Scheduler | None = None
         self.room = Room(max_queue)
-        self.metrics = Metrics(
-            self.room, lambda: self.scheduler.decider.engine.computed_tokens if self.scheduler else 0
-        )
-        self._started = datetime.now(UTC).date().isoformat()
+        self.metrics = Metrics(self.room, self._computed_tokens)
+        self._day = datetime.now(UTC).date().isoformat()
 
     async def decide(self, http: HttpRequest) -> HttpResponse:
         """Answer typed questions about one state. The body may be compressed with zstd or gzip."""
@@ -82,12 +80,9 @@ class Service:
         engine = decider.engine
         limit = f", up to {decider.max_tokens:,} tokens" if decider.max_tokens else ""
         description = f"{decider.protocol.name} protocol, {engine.name} engine, {engine.precision}{limit}"
-        listed = {ALIAS: f"An alias of {self.name}"} | {self.name: description}
-        return Models(
-            models=[Model(name=name, description=text, release_date=self._started) for name, text in listed.items()][
-                ::-1
-            ]
-        )
+        listed = {self.name: description}
+        listed.setdefault(ALIAS, f"An alias of {self.name}")
+        return Models(models=[Model(name=n, description=text, release_date=self._day) for n, text in listed.items()])
 
     async def health(self) -> Health:
         """200 once the model has loaded and made one decision. Needs no key."""
@@ -98,6 +93,9 @@ class Service:
         """For Prometheus."""
         encode, content_type = choose_encoder(http.headers.get("accept", ""))
         return HttpResponse(encode(self.metrics.registry), media_type=content_type)
+
+    def _computed_tokens(self) -> int:
+        return self.scheduler.decider.engine.computed_tokens if self.scheduler else 0
 
     def _ready(self) -> Scheduler:
         if self.scheduler is None:

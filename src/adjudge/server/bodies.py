@@ -119,11 +119,9 @@ def _split(body: bytes, boundary: bytes | None) -> dict[str, bytes]:
         else:
             parts[name] = part.value or b""
 
+    config = {"MAX_MEMORY_FILE_SIZE": limits.MAX_BODY_BYTES}
     try:
-        in_memory = {"MAX_MEMORY_FILE_SIZE": limits.MAX_BODY_BYTES}
-        FormParser("multipart/form-data", keep, keep, lambda: ended.append(True), boundary, config=in_memory).write(
-            body
-        )
+        FormParser("multipart/form-data", keep, keep, lambda: ended.append(True), boundary, config=config).write(body)
     except FormParserError as error:
         raise RequestError(f"the body is not valid multipart: {error}") from None
     if not ended:
