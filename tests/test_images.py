@@ -164,6 +164,19 @@ def test_every_way_to_give_an_image_gives_the_same_answer(chat, sighted, tmp_pat
     assert json.loads(done.stdout)["answers"] == expected.model_dump()["answers"]
 
 
+def test_a_batch_reads_a_column_of_images(chat, tmp_path):
+    files = [tmp_path / name for name in ("a.png", "b.jpg")]
+    for seed, file in enumerate(files):
+        noise(64, 64, seed).save(file)
+    (tmp_path / "rows.csv").write_text("note,photo\nsame,a.png\nsame,b.jpg\n")
+    (tmp_path / "questions.json").write_text(json.dumps({"q": WIDE["q0"]}))
+    options = "--model", chat.name, "--protocol", "chat", "--precision", "float32", "--output", "out.jsonl"
+    done = run_cli("batch", "rows.csv", "--questions", "questions.json", "--image", "photo", *options, cwd=tmp_path)
+    assert done.returncode == 0, done.stderr
+    for line, file in zip((tmp_path / "out.jsonl").read_text().splitlines(), files, strict=True):
+        assert str(chat.decide("same", {"q": WIDE["q0"]}, images=file).answers["q"].noul) in line
+
+
 def test_a_string_in_a_request_is_never_opened(chat, tmp_path):
     (path := tmp_path / "secret.png").write_bytes(saved(noise(64, 64)))
     for name in (str(path), path.as_uri()):
@@ -305,3 +318,6 @@ def test_both_layouts_of_openjev(sighted):
         plain.format("(see screenshot)"),
     ]
     assert BLOCK not in texts(protocol, {"image": "a long description " * 200}, {"q": question})[0]
+    goals = {f"q{n}": question | {"instructions": {"goal": n}} for n in range(100)}
+    with pytest.raises(TooLongError, match="each repeat the state"):
+        messages({"screenshot": url, "page": "word " * 10_000}, goals)

@@ -115,8 +115,14 @@ class Request(BaseModel):
     model: str | None = None
     state: Text
     questions: dict[Name, Question] = Field(min_length=1, max_length=MAX_QUESTIONS)
-    assets: dict[str, Any] | None = Field(default=None, exclude_if=lambda value: value is None)
-    images: list[Any] | None = Field(default=None, exclude_if=lambda value: value is None)
+    assets: dict[str, Any] | None = Field(
+        default=None,
+        exclude_if=lambda value: value is None,
+        description="Images by their placeholders in the text: `type` image, and `data_base64` or `part`.",
+    )
+    images: list[Any] | None = Field(
+        default=None, exclude_if=lambda value: value is None, description="Images as base64 or as data URLs."
+    )
 
     @model_validator(mode="before")
     @classmethod

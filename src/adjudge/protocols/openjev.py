@@ -13,12 +13,13 @@ from typing import Any
 import numpy as np
 
 from adjudge.checkpoint import Checkpoint
-from adjudge.errors import AdjudgeWarning
+from adjudge.errors import AdjudgeWarning, TooLongError
 from adjudge.images.sources import Source, mark
 from adjudge.protocols.base import IMAGE_BLOCK
 from adjudge.protocols.letters import Floats, LetterProtocol, Menu, Option, as_text, described_outcomes
 from adjudge.schema import Question, Request, Text
 from adjudge.settings import Settings
+from adjudge.tokenizer import MAX_CHARACTERS
 
 # The letter temperature and the further noul temperature. No checkpoint stores them. Flash's come from two
 # third-party set-ups that agree; its files equal the 27B's except for the model's width.
@@ -32,25 +33,39 @@ NOUL_DESCRIPTIONS = {"yes": "The statement is true.", "no": "The statement is fa
 IMAGE_KEYS = ("screenshot", "image")
 HISTORY_KEYS = ("previous_actions", "history", "recent_actions")
 _EMBEDDED_IMAGE = re.compile(r"data:image|[A-Za-z0-9+/=\r\n]{2001}")
+_MAX_PARSED = 2**18  # characters; far more than the model's window holds, and parsing takes much memory
 
 
-def _goal(instructions: str) -> Any:
-    """The task that instructions name, if they are an object in JSON or as Python writes it."""
-    if instructions.startswith("{"):
+def _task(state: Text, menu: Menu) -> str:
+    """The state's task, else the goal of instructions that are an object, in JSON or as Python writes it.
+
+    A question that has one gets the layout of a browsing agent's step, which has no place for a state of plain text.
+    """
+    if not isinstance(fields := state or {}, dict):
+        return ""
+    if fields.get("task"):
+        return str(fields["task"])
+    if menu.instructions.startswith("{") and len(menu.instructions) <= _MAX_PARSED:
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
-                if isinstance(parsed := parse(instructions), dict):
-                    return parsed.get("goal")
-    return None
+                if isinstance(parsed := parse(menu.instructions), dict):
+                    return str(parsed.get("goal") or "")
+    return ""
 
 
-def _agent_opening(task: Any, state: dict[str, Any]) -> str:
+def _agent_opening(task: str, state: dict[str, Any]) -> str:
     history = next((state[key] for key in HISTORY_KEYS if state.get(key)), ["(none)"])
     items = history if isinstance(history, list) else [history]
     actions = "\n".join(f"- {'null' if item is None else as_text(item)}" for item in items)
     others = {key: value for key, value in state.items() if key not in ("task", *HISTORY_KEYS)}
     context = f"Context: {as_text(others)}\n" if others else ""
     return f"Task: {task}\nPrevious actions:\n{actions}\n{context}\nThe screenshot shows the current page"
+
+
+def _agent_closing(state: Text, menu: Menu, letters: Sequence[str]) -> str:
+    lead = " with candidate elements marked by red letters." if "task" in state else "; candidate elements:"
+    marks = "\n".join(f"[{letter}] {text or key}" for letter, (key, text) in zip(letters, menu.options, strict=False))
+    return f"{lead}\n{marks}\n\n{menu.instructions} Answer with the letter only."
 
 
 class OpenJev(LetterProtocol):
@@ -106,22 +121,22 @@ class OpenJev(LetterProtocol):
     def message(self, state: Text, menus: Sequence[Menu], images: int) -> tuple[str, list[str]]:
         if not images:
             return super().message(state, menus, images)
-        block, texts = self.tokenizer.trusted(IMAGE_BLOCK), [self._about_screen(state, menu) for menu in menus]
-        if len({opening for opening, _ in texts}) == 1:
-            return block + texts[0][0], [closing for _, closing in texts]
-        return block, [opening + closing for opening, closing in texts]
+        block, tasks = self.tokenizer.trusted(IMAGE_BLOCK), [_task(state, menu) for menu in menus]
+        closings = [
+            _agent_closing(state, menu, self.letters) if task else self.closing(menu)
+            for task, menu in zip(tasks, menus, strict=True)
+        ]
+        if len(set(tasks)) == 1:
+            return block + self._screen_opening(state, tasks[0]), closings
+        if (size := len(as_text(state)) * len(menus)) > MAX_CHARACTERS:
+            repeated = f"questions with different goals each repeat the state, which makes {size:,} characters"
+            raise TooLongError(f"{repeated}; the limit is {MAX_CHARACTERS:,}")
+        return block, [self._screen_opening(state, task) + rest for task, rest in zip(tasks, closings, strict=True)]
 
-    def _about_screen(self, state: Text, menu: Menu) -> tuple[str, str]:
-        """A request with a task gets the layout of a browsing agent's step, which shows descriptions only."""
-        fields = state or {}
-        if isinstance(fields, dict) and (task := fields.get("task") or _goal(menu.instructions)):
-            lead = " with candidate elements marked by red letters." if "task" in fields else "; candidate elements:"
-            shown = zip(self.letters, menu.options, strict=False)
-            marks = "\n".join(f"[{letter}] {text or key}" for letter, (key, text) in shown)
-            return _agent_opening(task, fields), f"{lead}\n{marks}\n\n{menu.instructions} Answer with the letter only."
-        return f"The screenshot shows the current screen.\n{self.opening(state or '(see screenshot)')}", self.closing(
-            menu
-        )
+    def _screen_opening(self, state: Text, task: str) -> str:
+        if task:
+            return _agent_opening(task, state if isinstance(state, dict) else {})
+        return f"The screenshot shows the current screen.\n{self.opening(state or '(see screenshot)')}"
 
     def calibrate(self, menu: Menu, p: Floats) -> Floats:
         if menu.kind != "noul":
