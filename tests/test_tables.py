@@ -239,6 +239,8 @@ def test_the_state_is_the_only_worded_column_or_the_named_ones():
     assert states([{"n": 1.5}, {"n": datetime.date(2024, 3, 1)}, {"n": ["a"]}]) == ["1.5", "2024-03-01", ["a"]]
     with pytest.raises(TableError, match=r"--state.*'Id', 'Text', 'label'"):
         states(rows)
+    with pytest.raises(TableError, match=r"--state.*'id'"):
+        states([{"id": "007"}])
     with pytest.raises(TableError, match="no column 'body'; it has 'Id'"):
         states(rows, state=["body"])
     with pytest.raises(TableError, match="hidden"):

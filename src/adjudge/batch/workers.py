@@ -4,6 +4,7 @@ import math
 from collections import deque
 from collections.abc import Generator, Iterable
 from contextlib import closing
+from itertools import islice
 from typing import NamedTuple, Protocol
 
 from pydantic import BaseModel
@@ -14,6 +15,7 @@ from adjudge.tables import Questions
 from adjudge.tables.table import as_json
 
 PROBE_STATE = "Seven blue notes, perhaps on Tuesday."
+PROBE_QUESTIONS = 4
 # How far a log-probability of the probe may move before the model counts as another one.
 EXACT_TOLERANCE, ROUGH_TOLERANCE = 1e-3, 0.05
 
@@ -30,7 +32,7 @@ class Outcome(NamedTuple):
 
 
 class Signature(BaseModel):
-    """A model, known by how it answers the job's questions about a fixed state.
+    """A model, known by how it answers the job's first questions about a fixed state.
 
     That shows a change of weights, wording or settings behind any engine, and lets a model's folder move.
     """
@@ -55,7 +57,7 @@ class Signature(BaseModel):
 
 
 def signature(decider: Decider, questions: Questions) -> Signature:
-    [job] = decider.stream([Request(state=PROBE_STATE, questions=questions)])
+    [job] = decider.stream([Request(state=PROBE_STATE, questions=dict(islice(questions.items(), PROBE_QUESTIONS)))])
     answers = job.response.answers.values() if job.response else ()
     return Signature(
         name=decider.name,

@@ -39,13 +39,10 @@ class RowRequests:
             raise TableError(f"{listed(shown)} must stay hidden from the model, so it cannot be the state")
 
     def _only_text(self, table: Table, taken: set[str]) -> list[str]:
-        free = [column for column in table.columns if column not in taken]
-        worded = [column for column in free if column in table.worded]
-        if self.images and not worded:
-            return []
-        if len(candidates := worded or free) != 1:
+        worded = [column for column in table.columns if column in table.worded and column not in taken]
+        if len(worded) > 1 or not (worded or self.images):
             raise TableError(f"say with --state which columns of {table.name} the model reads: {listed(table.columns)}")
-        return candidates
+        return worded
 
     def __call__(self, row: Row) -> Request:
         """Raises RequestError for a row that cannot be asked."""
