@@ -8,6 +8,7 @@ import random
 import resource
 import secrets
 import signal
+import socket
 import subprocess
 import sys
 import time
@@ -127,14 +128,24 @@ def test_two_ray_workers_give_the_local_output_though_one_is_killed(job, tmp_pat
         addresses = {end.ip for child in titles for c in child.net_connections() for end in (c.laddr, c.raddr) if end}
         workers[0].kill()
         assert not output.exists()
-        _, messages = process.communicate(timeout=180)
+        summary, messages = process.communicate(timeout=180)
     finally:
         process.kill()
     assert (process.returncode, "Traceback" in messages) == (0, False), messages
     assert output.read_bytes() == job[1]
+    assert json.loads(summary)["duplicates"] == 50
     assert addresses <= {"127.0.0.1", "::ffff:127.0.0.1", "::1"}
     assert not any("dashboard.py" in title for title in titles.values())  # it would ask for cloud metadata
     assert not psutil.wait_procs(family, timeout=20)[1]
+
+
+def test_an_address_with_no_cluster_is_refused_at_once(hybrid, tmp_path):
+    with socket.socket() as deaf:
+        deaf.bind(("127.0.0.1", 0))
+        for address, message in ((f"127.0.0.1:{deaf.getsockname()[1]}", "refused"), ("lokal", "host:port")):
+            with pytest.raises(AdjudgeError, match=message):
+                run(["Hello"], QUESTIONS, output=tmp_path / "out.csv", model=hybrid, ray=address)
+    assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize(

@@ -7,6 +7,7 @@ import logging
 import math
 import os
 import pickle
+import socket
 import warnings
 from collections.abc import Generator, Iterable, Iterator
 from contextlib import ExitStack, contextmanager
@@ -27,6 +28,7 @@ with needs_extra("ray"):
     import ray
     import ray.data
 
+CONNECT_SECONDS = 10
 CHUNK_QUESTIONS = 128  # in one task, which is what a lost worker has to do again
 
 
@@ -45,6 +47,7 @@ def ray_workers(address: str, model: str, options: dict[str, Any], count: int | 
                 if address == "local":
                     stack.enter_context(local_ray())
                 else:
+                    _knock(address)
                     stack.callback(ray.shutdown)
                     ray.init(address, logging_level=logging.CRITICAL, log_to_driver=False)
         except (OSError, ValueError, RuntimeError, ray.exceptions.RayError) as error:
@@ -54,6 +57,16 @@ def ray_workers(address: str, model: str, options: dict[str, Any], count: int | 
         except (ray.exceptions.RayError, ray.data.exceptions.ExecutionTimeoutError) as error:
             reason = getattr(error, "cause", None) or error
             raise AdjudgeError(f"the same command will resume, but Ray gave up: {str(reason)[:500]}") from error
+
+
+def _knock(address: str) -> None:
+    """Fail at once if nothing listens at host:port. Ray would go on trying for minutes."""
+    if address == "auto":
+        return
+    host, _, port = address.rpartition(":")
+    if not (host and port.isdecimal() and int(port) < 2**16) or "/" in host:
+        raise ValueError("the address must be the head node's host:port, auto or local")
+    socket.create_connection((host.strip("[]"), int(port)), CONNECT_SECONDS).close()
 
 
 @contextmanager

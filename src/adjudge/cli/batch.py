@@ -4,7 +4,7 @@ import json
 import sys
 import time
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import contextmanager, redirect_stdout
 from dataclasses import asdict
 from datetime import timedelta
 from pathlib import Path
@@ -62,7 +62,7 @@ def batch(
     try:
         from adjudge.batch import run
 
-        with _progress() as progress:
+        with redirect_stdout(sys.stderr), _progress() as progress:  # Ray prints news of lost workers
             summary = run(
                 file,
                 questions,
