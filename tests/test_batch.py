@@ -14,6 +14,7 @@ import pyarrow.parquet as pq
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
+from PIL import Image
 from safetensors.torch import load_file, save_file
 
 import adjudge
@@ -107,7 +108,7 @@ def test_parquet_keeps_the_input_types(job, tmp_path):
 def test_duplicates_go_to_the_model_once(job, decider, tmp_path, monkeypatch):
     asked, submit = [], decider.submit
     monkeypatch.setattr(
-        decider, "submit", lambda request, **more: asked.append(request.state) or submit(request, **more)
+        decider, "submit", lambda request, **more: asked.append(dict(request)["state"]) or submit(request, **more)
     )
     seen = []
     summary = job([{"n": n, "text": TEXTS[n % 3]} for n in range(3000)], progress=lambda *counts: seen.append(counts))
@@ -153,6 +154,21 @@ def test_an_image_that_cannot_be_used_fails_its_row(job, tmp_path):
     assert "image" in unusable
     assert str(tmp_path / "b.png") in missing
     assert not none
+
+
+def test_images_are_answered_as_by_decide_and_their_changes_noticed(job, sighted, tmp_path):
+    for name, colour in (("a.png", "red"), ("b.png", "blue"), ("copy.png", "red")):
+        Image.new("RGB", (80, 64), colour).save(tmp_path / name)
+    (tmp_path / "in.csv").write_text("text,photo\nLook,a.png\nLook,b.png\nLook,copy.png\n")
+    model = adjudge.load(sighted, protocol="chat")
+    arguments = {"source": tmp_path / "in.csv", "output": "out.jsonl", "image": "photo"}
+    assert job(**arguments, model=model).computed == 2
+    for row in read_lines(tmp_path / "out.jsonl"):
+        assert row["answers"] == model.decide("Look", QUESTIONS, images=tmp_path / row["photo"]).model_dump()["answers"]
+    Image.new("RGB", (80, 64), "green").save(tmp_path / "b.png")
+    assert job(**arguments, model=model).computed == 1
+    with pytest.raises(AdjudgeError, match="the model or its settings changed"):
+        job(**arguments, model=sighted, protocol="chat", image_size="g448")
 
 
 def test_no_input_column_is_overwritten(job, tmp_path):

@@ -17,11 +17,10 @@ from typing import Any
 from unittest.mock import patch
 
 from adjudge.batch.plan import image_bytes
-from adjudge.batch.workers import Outcome, Signature, Work, outcomes, signature
+from adjudge.batch.workers import Outcome, Probe, Signature, Work, outcomes, signature
 from adjudge.errors import AdjudgeError, ModelError, needs_extra
 from adjudge.loading import load
 from adjudge.settings import Settings
-from adjudge.tables import Questions
 
 with needs_extra("ray"):
     import pyarrow as pa
@@ -100,11 +99,11 @@ def local_ray(**resources: Any) -> Iterator[str]:
 class _Worker:
     """One resident model. Ray makes a new one when a worker dies, and hands the lost task to any that is free."""
 
-    def __init__(self, model: str, options: dict[str, Any], questions: Questions, expected: Signature) -> None:
+    def __init__(self, model: str, options: dict[str, Any], probe: Probe, expected: Signature) -> None:
         self._error: AdjudgeError | None = None
         try:
             self._decider = load(model, **options)
-            if not (found := signature(self._decider, questions)).matches(expected):
+            if not (found := signature(self._decider, probe)).matches(expected):
                 raise ModelError(
                     f"the workers differ: {found} does not answer as {expected} did; "
                     "give every node the same model files, and name one --precision"
@@ -121,10 +120,10 @@ def _block(value: Any) -> Any:
     return pa.table({"chunk": pa.array([pickle.dumps(value)], pa.large_binary())})
 
 
-def _probe(model: str, options: dict[str, Any], questions: Questions) -> tuple[Signature | AdjudgeError, list[Any]]:
+def _probe(model: str, options: dict[str, Any], probe: Probe) -> tuple[Signature | AdjudgeError, list[Any]]:
     with warnings.catch_warnings(record=True) as caught:
         try:
-            return signature(load(model, **options), questions), [warning.message for warning in caught]
+            return signature(load(model, **options), probe), [warning.message for warning in caught]
         except AdjudgeError as error:
             return error, []
 
@@ -165,15 +164,15 @@ class RayWorkers:
         self._model = str(Path(model).absolute()) if model and Path(model).exists() else model
         self._options = options | {"threads": cores}
 
-    def signature(self, questions: Questions) -> Signature:
+    def signature(self, probe: Probe) -> Signature:
         task = ray.remote(**self._resources, max_calls=1)(_probe)  # its process ends with it
-        found, caught = ray.get(task.remote(self._model, self._options, questions))
+        found, caught = ray.get(task.remote(self._model, self._options, probe))
         for warning in caught:
             warnings.warn(warning, stacklevel=2)
         if isinstance(found, AdjudgeError):
             raise found
-        self._most = CHUNK_QUESTIONS // len(questions)
-        self._arguments = (self._model, self._options, questions, found)
+        self._most = CHUNK_QUESTIONS // len(probe.questions)
+        self._arguments = (self._model, self._options, probe, found)
         return found
 
     def answer(self, work: Iterable[Work], count: int) -> Generator[Outcome, None, None]:

@@ -13,7 +13,7 @@ from typing import Any
 from adjudge.batch.columns import Columns
 from adjudge.batch.journal import Journal, open_journal
 from adjudge.batch.plan import Plan
-from adjudge.batch.workers import LocalWorker, Outcome, Signature, Workers
+from adjudge.batch.workers import LocalWorker, Outcome, Probe, Signature, Workers
 from adjudge.batch.writers import write_lines, writer_for
 from adjudge.decider import Decider
 from adjudge.errors import AdjudgeError
@@ -159,7 +159,7 @@ def _answer(plan: Plan, journal: Journal, crew: Crew, overwrite: bool, progress:
         return summary
 
     with crew() as workers:
-        now, before = workers.signature(plan.probe), journal.recall("model")
+        now, before = workers.signature(Probe(plan.probe, plan.has_images)), journal.recall("model")
         if not (before and now.matches(earlier := Signature(**before))):
             if before and journal.has_answers and not overwrite:
                 raise _would_mix(f"the model or its settings changed: {now} does not answer as {earlier} did earlier")

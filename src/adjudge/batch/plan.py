@@ -38,7 +38,7 @@ def _image_key(image: Any) -> Any:
 
 
 class Plan:
-    """`keys` must be gone through first. It sets `input`, `refused`, `probe` and `kinds`."""
+    """`keys` must be gone through first. It sets `input`, `has_images`, `refused`, `probe` and `kinds`."""
 
     def __init__(self, table: Table, requests: RowRequests) -> None:
         self.table = table
@@ -48,6 +48,7 @@ class Plan:
         self.columns = [requests.state if len(requests.state) > 1 else [*requests.state.values()], requests.images]
         self.state = list(requests.state.values())
         self.input = ""
+        self.has_images = False
         self.refused = 0  # rows that make no request
         self.probe: Questions = requests.questions or {}  # questions by which to recognise the model
         # Each question's name and type, in the order first seen; whole requests can differ in both.
@@ -57,6 +58,7 @@ class Plan:
         for row in self.rows():
             try:
                 request = self._requests(row)
+                self.has_images |= bool(request.images or request.assets)
                 key = self._key(request)
             except RequestError as error:
                 self.refused += 1

@@ -16,6 +16,10 @@ from adjudge.tables.table import as_json
 
 PROBE_STATE = "Seven blue notes, perhaps on Tuesday."
 PROBE_QUESTIONS = 4
+PROBE_IMAGE = (  # 96 by 64 pixels, black with a white quarter
+    "data:image/png;base64,iVBORw0KGgoAAAANSUhEUgAAAGAAAABAAQAAAADNT0+jAAAAIElEQVR42u3HoQEAAAgDIOb/P2v1BIM0"
+    "0iCgLJ8LebcN3McBQEIrNsUAAAAASUVORK5CYII="
+)
 # How far a log-probability of the probe may move before the model counts as another one.
 EXACT_TOLERANCE, ROUGH_TOLERANCE = 1e-3, 0.05
 
@@ -29,6 +33,13 @@ class Outcome(NamedTuple):
     key: bytes
     answers: bytes | None  # the wire format's `answers`
     error: str | None
+
+
+class Probe(NamedTuple):
+    """What a job asks, as far as it decides which of a model's traits matter."""
+
+    questions: Questions
+    images: bool
 
 
 class Signature(BaseModel):
@@ -56,9 +67,10 @@ class Signature(BaseModel):
         return len(self.probe) == len(other.probe) and all(abs(a - b) <= tolerance for a, b in pairs)
 
 
-def signature(decider: Decider, questions: Questions) -> Signature:
-    [job] = decider.stream([Request(state=PROBE_STATE, questions=dict(islice(questions.items(), PROBE_QUESTIONS)))])
-    answers = job.response.answers.values() if job.response else ()
+def signature(decider: Decider, probe: Probe) -> Signature:
+    request = {"state": PROBE_STATE, "questions": dict(islice(probe.questions.items(), PROBE_QUESTIONS))}
+    jobs = decider.stream([request, request | {"images": [PROBE_IMAGE]}] if probe.images else [request])
+    answers = [answer for job in jobs if job.response for answer in job.response.answers.values()]
     return Signature(
         name=decider.name,
         protocol=decider.protocol.name,
@@ -85,7 +97,7 @@ def outcomes(decider: Decider, work: Iterable[Work]) -> Generator[Outcome, None,
 
 
 class Workers(Protocol):
-    def signature(self, questions: Questions) -> Signature:
+    def signature(self, probe: Probe) -> Signature:
         """Loads the model if need be. It is called before `answer`."""
 
     def answer(self, work: Iterable[Work], count: int) -> Generator[Outcome, None, None]:
@@ -96,8 +108,8 @@ class LocalWorker:
     def __init__(self, decider: Decider) -> None:
         self._decider = decider
 
-    def signature(self, questions: Questions) -> Signature:
-        return signature(self._decider, questions)
+    def signature(self, probe: Probe) -> Signature:
+        return signature(self._decider, probe)
 
     def answer(self, work: Iterable[Work], count: int) -> Generator[Outcome, None, None]:
         return outcomes(self._decider, work)
