@@ -38,7 +38,7 @@ class QuestionFirst(Chat):
 
     name = "question-first"
 
-    def prompts(self, state: Text, menus: Sequence[Menu], whole_vocabulary: bool = False) -> list[Prompt]:
+    def prompts(self, state: Text, menus: Sequence[Menu], whole_vocabulary: bool, _pictures: Any) -> list[Prompt]:
         prompts, text = [], as_text(state)
         for menu in menus:
             question, _, how = self.closing(menu).rpartition("\n")
@@ -53,8 +53,8 @@ class QuestionFirst(Chat):
 
 def job(task: str, data: Path) -> tuple[Path, list[str], dict[str, Any]]:
     """The file, its state columns, and the questions."""
-    if task == "banking77":
-        intents = json.loads((data / "banking77/categories.json").read_text())
+    if task in ("banking77", "banking52"):  # llama-server takes at most 52 options
+        intents = json.loads((data / "banking77/categories.json").read_text())[: int(task[-2:])]
         question = {"instructions": "What does the customer need help with?", "criteria": dict.fromkeys(intents)}
         return data / "banking77/test.csv", ["text"], {"intent": {"type": "choice"} | question}
     if task == "pubmedqa":
