@@ -1,6 +1,5 @@
 """The way of a request: protocol, engine, protocol again, answers."""
 
-import threading
 from collections import deque
 from collections.abc import Generator, Iterable, Mapping
 from dataclasses import dataclass, field
@@ -10,6 +9,7 @@ from adjudge.answers import Distribution, answer
 from adjudge.engines.base import Engine, Task
 from adjudge.errors import AdjudgeError, InferenceError, RequestError, TooLongError
 from adjudge.images.sources import as_path
+from adjudge.locks import FairLock
 from adjudge.prompts import Prompt, Reading
 from adjudge.protocols.base import Exchange, Protocol
 from adjudge.schema import Question, Request, RequestLike, Response, Text, Usage, as_request
@@ -68,7 +68,7 @@ class Decider:
         if protocol.joint:
             engine.load_head()
         self._running: dict[Task, _Running] = {}
-        self._lock = threading.RLock()
+        self._lock = FairLock()
 
     def decide(
         self,
