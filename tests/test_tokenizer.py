@@ -8,7 +8,7 @@ from transformers import AutoTokenizer
 
 from adjudge import ModelError
 from adjudge.checkpoint import locate
-from adjudge.frame import render_frame
+from adjudge.frame import Frame, render_frame
 from adjudge.protocols import open_protocol
 from adjudge.schema import as_request
 from adjudge.settings import Settings
@@ -103,3 +103,8 @@ def test_a_sentencepiece_style_tokenizer_keeps_its_spacing_rules():
 def test_a_template_cannot_reach_python():
     with pytest.raises(ModelError, match="chat template cannot be rendered"):
         render_frame("{{ raise_exception.__globals__['__builtins__'].open('x') }}{{ messages[0].content }}", {})
+
+
+def test_a_template_may_mark_the_assistants_text():
+    template = "<u>{{ messages[0].content }}</u> {%- generation -%} <a>{% endgeneration %}"
+    assert render_frame(template, {}) == Frame("<u>", "</u><a>")

@@ -1,5 +1,6 @@
 """The chat frame: the text that a model's template puts around one user message."""
 
+import re
 from dataclasses import dataclass
 from datetime import date
 from typing import Any, NoReturn
@@ -30,6 +31,8 @@ def _raise(message: str) -> NoReturn:
 
 def render_frame(template: str, tokens: dict[str, str]) -> Frame:
     """Render the template once, sandboxed, around a placeholder: the caller's text never passes through it."""
+    # transformers adds a tag that marks the assistant's text for training. As a plain block it changes nothing.
+    template = re.sub(r"(\{%[-+]?\s*(?:end)?)generation(?=\s*[-+]?%\})", r"\1with", template)
     environment = ImmutableSandboxedEnvironment(trim_blocks=True, lstrip_blocks=True, extensions=[loopcontrols])
     try:
         text = environment.from_string(template).render(

@@ -8,6 +8,7 @@ from typing import Annotated, Any, Literal, Self
 from pydantic import (
     AfterValidator,
     BaseModel,
+    BeforeValidator,
     ConfigDict,
     Field,
     SerializerFunctionWrapHandler,
@@ -54,6 +55,12 @@ def _text(value: Any, _: ValidatorFunctionWrapHandler) -> Any:
     return json.loads(_unicode(written))
 
 
+def _ordered(levels: Any) -> Any:
+    if isinstance(levels, set | frozenset):
+        raise PydanticCustomError("list_type", "Input should be a list, lowest level first; a set has no order")
+    return levels
+
+
 Text = Annotated[str | dict[str, Any] | list[Any], WrapValidator(_text)]
 Name = Annotated[str, AfterValidator(_unicode)]
 
@@ -77,7 +84,7 @@ class Score(_Strict):
 
     type: Literal["score"] = "score"
     instructions: Text | None = None
-    criteria: list[Text] = Field(min_length=1, max_length=MAX_LEVELS)
+    criteria: Annotated[list[Text], Field(min_length=1, max_length=MAX_LEVELS), BeforeValidator(_ordered)]
 
 
 class NoulCriteria(_Strict):
