@@ -58,6 +58,7 @@ class NativeEngine(Engine):
         self.context = decoder.config.max_position_embeddings
         self._cache_bytes, self._block_tokens = cache_bytes, block_tokens
         self._tasks: dict[Task, _TreeTask] = {}
+        self._store = Store(decoder.kernels, [layer.mixing for layer in decoder.layers], cache_bytes, block_tokens)
         self.clear_cache()
 
     @property
@@ -66,9 +67,8 @@ class NativeEngine(Engine):
 
     def clear_cache(self) -> None:
         """Forget all that was computed. Prompts in flight start again."""
-        mixings = [layer.mixing for layer in self.decoder.layers]
         self._tree = Tree()
-        self._store = Store(self.decoder.kernels, mixings, self._cache_bytes, self._block_tokens)
+        self._store.reset()
         self._gallery = Gallery(self._cache_bytes // GALLERY_SHARE)
         self._waypoints: set[Node] = set()  # nodes whose state is kept only for prompts in flight
         for task in self._tasks.values():

@@ -30,8 +30,16 @@ class Pool(Generic[Memory]):
         self.place_bytes = sum(tensor.nbytes for make in makers.values() for tensor in make(1)) // per_row
         self.budget = budget
         places = (budget // self.place_bytes if makers else 0) + spare + reserved
-        self._rows = self._usual_rows = -(-places // per_row)
-        self.layers: dict[int, Memory] = {index: make(self._rows) for index, make in self._makers.items()}
+        self._rows, self._usual_rows = 0, -(-places // per_row)
+        self.layers: dict[int, Memory] = {}
+        self.reset()
+
+    def reset(self) -> None:
+        """Free every place, and give back any memory beyond the budget."""
+        if self._rows != self._usual_rows:
+            self._rows = self._usual_rows
+            for index, make in self._makers.items():
+                self.layers[index] = make(self._rows)
         self._free: list[int] = []
         self._fresh = self._reserved  # places from here on were never used
 
@@ -84,6 +92,11 @@ class Store:
         share = budget // 2 if recurring else budget
         self.slots: Pool[KeyValues] = Pool(attending, PAGE, share, spare=block_tokens)
         self.snapshots: Pool[Snapshots] = Pool(recurring, 1, share, spare=MAX_SAVES + 2, reserved=1)
+        self.output_bytes = 0
+
+    def reset(self) -> None:
+        self.slots.reset()
+        self.snapshots.reset()
         self.output_bytes = 0
 
     @property
