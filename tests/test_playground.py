@@ -122,12 +122,12 @@ def test_editing_and_errors(page, url):
     page.get_by_role("button", name="Remove level").first.click()
     page.get_by_label("Yes means").last.fill("they complain")
     questions = decide(page)["questions"]
-    assert list(questions) == ["urgency", "unhappy"]
-    assert (len(questions["urgency"]["criteria"]), questions["unhappy"]["criteria"]) == (2, {"true": "they complain"})
+    assert list(questions) == ["urgency", "happy"]
+    assert (len(questions["urgency"]["criteria"]), questions["happy"]["criteria"]) == (2, {"true": "they complain"})
 
     page.get_by_label("Type").last.select_option("choice")
     page.get_by_role("button", name="Decide").click()
-    expect(page.get_by_role("alert")).to_contain_text("questions.unhappy.criteria: Add at least one option")
+    expect(page.get_by_role("alert")).to_contain_text("questions.happy.criteria: Add at least one option")
     expect(page.locator("#answers")).to_be_hidden()
 
     page.get_by_label("Question id").last.fill("urgency")
@@ -190,4 +190,4 @@ def test_images_are_dropped_picked_removed_and_copied_as_code(page, sighted, tmp
         output = subprocess.check_output(["sh", "-c", copied(page, "curl")], cwd=tmp_path)
         assert json.loads(output) == json.loads(copied(page, "Response")) == expected.model_dump()
         printed = subprocess.check_output([sys.executable, "-c", copied(page, "Python")], cwd=tmp_path, text=True)
-        assert str(expected.answers["unhappy"].noul) in printed
+        assert str(expected.answers["happy"].noul) in printed

@@ -20,7 +20,7 @@ const QUESTIONS = [
     ],
   },
   { id: "urgency", type: "score", instructions: "How urgent is it?", rows: [["not urgent"], ["urgent"], ["very urgent"]] },
-  { id: "unhappy", type: "noul", instructions: "Is the customer unhappy?" },
+  { id: "happy", type: "noul", instructions: "Is the customer happy?" },
 ];
 
 const form = one("#request");
