@@ -5,13 +5,12 @@ import threading
 
 import pytest
 import torch
-from safetensors.torch import load_file, save_file
 
 import adjudge
 from adjudge import Choice, InferenceError, ModelError, Noul, RequestError, Score, TooLongError
 from adjudge.errors import LabelWarning
 from adjudge.schema import parse_json
-from tests.checkpoints import edit_json, write_checkpoint
+from tests.checkpoints import edit_json, edit_weights, write_checkpoint
 from tests.conftest import QUESTIONS, STATE
 
 NOUL = QUESTIONS["angry"]
@@ -42,6 +41,7 @@ def nested(depth):
         ("s", {"type": "choice", "criteria": {"a": 1}}, "questions.q.criteria.a: "),
         ("s", {"type": "choice", "criteria": dict.fromkeys(map(str, range(256)))}, "at most 255"),
         ("s", {"type": "score", "criteria": ["low", None]}, "questions.q.criteria.1: "),
+        ("s", {"type": "score", "criteria": {"low", "high"}}, "a set has no order"),
         ("s", {"type": "score", "criteria": ["x"] * 11}, "at most 10"),
     ],
 )
@@ -100,6 +100,19 @@ def test_threads_can_share_a_decider(decider):
     assert answers == {state: decider.decide(state, QUESTIONS) for state in states}
 
 
+def test_a_short_request_on_another_thread_overtakes_a_long_one(hybrid):
+    decider = adjudge.load(hybrid, protocol="openjev", cache_mb=0)
+    long = decider.submit(
+        {"state": STATE, "questions": {f"q{n}": Noul(instructions=f"{n} " * 600) for n in range(200)}}
+    )
+    worker = threading.Thread(target=decider._finish, args=[long])
+    worker.start()
+    decider.decide(STATE, {"q": NOUL})
+    assert not long.done
+    decider.cancel(long)
+    worker.join()
+
+
 @pytest.mark.parametrize(
     ("changes", "message"),
     [
@@ -134,13 +147,6 @@ def test_a_missing_or_truncated_file(hybrid_copy, engine, file):
     path.unlink()
     with pytest.raises(ModelError, match=f"has no {file}"):
         adjudge.load(f"{engine}{hybrid_copy}")
-
-
-def edit_weights(folder, edit):
-    tensors = load_file(folder / "model.safetensors")
-    edit(tensors)
-    (folder / "model.safetensors").unlink()
-    save_file(tensors, folder / "model.safetensors", {"format": "pt"})
 
 
 @pytest.mark.parametrize("engine", ["", "transformers:"])

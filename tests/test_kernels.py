@@ -8,11 +8,12 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from numba.core.codegen import get_host_cpu_features
 
 import adjudge
 from adjudge.kernels.base import Norm
 from adjudge.kernels.cpu.kernels import CpuKernels
-from adjudge.kernels.cpu.target import DOT16
+from adjudge.kernels.cpu.target import DOT16, SPARE_ADDERS
 from benchmarks.workloads import TEXT
 from tests.conftest import QUESTIONS, largest_difference, run_cli
 
@@ -74,3 +75,12 @@ def test_avx2_gives_the_same_answers_and_defaults_to_float32(hybrid):
     assert done.returncode == 0, done.stderr
     expected = adjudge.load(f"transformers:{hybrid}", protocol="openjev").decide(TEXT, QUESTIONS)
     assert largest_difference(adjudge.Response.model_validate_json(done.stdout), expected) < 1e-5
+
+
+@pytest.mark.skipif(not SPARE_ADDERS, reason="this processor already multiplies int16 directly, or not at all")
+def test_direct_int16_products_give_the_same_bits_as_folded_ones(hybrid, decider):
+    """Without AMD's own feature, the kernels are those of an Intel processor."""
+    intel = os.environ | {"NUMBA_CPU_FEATURES": get_host_cpu_features().replace("+sse4a", "-sse4a")}
+    request = json.dumps({"state": TEXT, "questions": QUESTIONS}).encode()
+    done = run_cli("decide", "--json", "--model", hybrid, "--protocol", "openjev", stdin=request, env=intel)
+    assert json.loads(done.stdout) == decider.decide(TEXT, QUESTIONS).model_dump()

@@ -21,7 +21,7 @@ from tests.conftest import QUESTIONS, SMOL, STATE
 LARGE = 2**28
 
 
-@pytest.fixture(scope="module", params=["hybrid-float32", "hybrid-bfloat16", "llama-bfloat16"])
+@pytest.fixture(scope="module", params=["hybrid-float32", "hybrid-bfloat16", "hybrid-int8", "llama-bfloat16"])
 def decoder(request, hybrid, tmp_path_factory):
     kind, precision = request.param.split("-")
     folder = hybrid if kind == "hybrid" else write_checkpoint(tmp_path_factory.mktemp("llama"), "llama")
@@ -113,7 +113,7 @@ def test_tuned_kernels_match_their_plain_twins(decoder, plain, prompts, block):
         assert reading.logits == pytest.approx(twin.logits, abs=tolerance)
 
 
-@pytest.mark.parametrize("precision", ["auto", "float32"])
+@pytest.mark.parametrize("precision", ["auto", "float32", "int8"])
 def test_real_answers_are_bit_identical_alone_batched_cached_and_on_one_thread(precision):
     decider = adjudge.load(SMOL, precision=precision)
     together = decider.decide(STATE, QUESTIONS).answers

@@ -27,6 +27,7 @@ class Checkpoint:
     name: str
     folder: Path
     repository: str | None = None
+    gguf_file: str | None = None  # within the folder, if the model is a GGUF
 
     @property
     def revision(self) -> str | None:
@@ -84,18 +85,24 @@ class Checkpoint:
             names = sorted(set(shards.values()))
         return self.fetch(names)
 
+    def stored_files(self) -> list[Path]:
+        """The model's files that are on this machine so far."""
+        return [self.folder / name for name in SMALL_FILES if self.has(name)] + sorted(
+            self.folder.glob("*.safetensors")
+        )
+
     def fetch(self, names: Sequence[str]) -> list[Path]:
         """The named weight files, downloaded if need be."""
-        if missing := [name for name in names if not self.has(name)]:
+        if missing := [name for name in names if not (self.folder / name).is_file()]:
             if self.repository is None:
-                raise ModelError(f"{self.name} has no {missing[0]} (only safetensors weights are read)")
+                raise ModelError(f"{self.name} has no {missing[0]} (only safetensors and GGUF weights are read)")
             self._download(self.repository, missing)
         return [self.folder / name for name in names]
 
     def _download(self, repository: str, names: list[str]) -> None:
         from huggingface_hub import hf_hub_download, model_info
 
-        with _hub_errors(self.name):
+        with hub_errors(self.name):
             planned = [hf_hub_download(repository, name, revision=self.revision, dry_run=True) for name in names]
             card = model_info(repository, revision=self.revision).card_data
             licence = (card and (card.get("license_name") or card.get("license"))) or "not stated"
@@ -106,7 +113,7 @@ class Checkpoint:
 
 
 @contextmanager
-def _hub_errors(name: str) -> Iterator[None]:
+def hub_errors(name: str) -> Iterator[None]:
     from huggingface_hub import errors
 
     try:
@@ -132,7 +139,7 @@ def locate(model: str, markers: Sequence[str] = ()) -> Checkpoint:
     if model and path.is_dir():
         return Checkpoint(model, path.absolute())
     if path.is_file():
-        raise ModelError(f"{model} is a file; name the folder that holds config.json and the safetensors weights")
+        raise ModelError(f"{model} is a file; name a .gguf, or the folder that holds config.json and the weights")
     if not model or model.startswith((".", "~")) or path.is_absolute():
         raise ModelError(f"the model folder {model!r} does not exist")
 
@@ -140,6 +147,6 @@ def locate(model: str, markers: Sequence[str] = ()) -> Checkpoint:
     from huggingface_hub.utils import disable_progress_bars
 
     repository, _, revision = model.partition("@")
-    with _hub_errors(model), disable_progress_bars():
+    with hub_errors(model), disable_progress_bars():
         folder = snapshot_download(repository, revision=revision or None, allow_patterns=[*SMALL_FILES, *markers])
     return Checkpoint(model, Path(folder), repository)

@@ -1,7 +1,9 @@
 """From a model's name to a `Decider`."""
 
 import os
+import re
 import warnings
+from pathlib import Path
 from typing import Any
 
 from adjudge.checkpoint import Checkpoint, locate
@@ -14,14 +16,21 @@ from adjudge.settings import DEFAULT_MODEL, Settings
 
 MIN_LABEL_MASS = 0.5
 
+_GGUF = re.compile(r"(.*\.gguf|[\w.-]+/[\w.-]+:\w+)(@[^@]+)?", re.IGNORECASE)  # a file, or owner/name:Q4_K_M
+
 
 def find_checkpoint(model: str) -> Checkpoint:
-    """The files of `model`, whichever engine its name picks. No weights are downloaded."""
-    return locate(split_model(model)[1], MARKERS)
+    """The files of `model`, whichever engine its name picks. No weights are downloaded, unless it is a GGUF."""
+    name = split_model(model)[1]
+    if _GGUF.fullmatch(name) and not Path(name).is_dir():
+        from adjudge.weights.gguf.checkpoint import locate_gguf
+
+        return locate_gguf(name)
+    return locate(name, MARKERS)
 
 
 def load(model: str | os.PathLike[str] = DEFAULT_MODEL, **options: Any) -> Decider:
-    """Load a Hugging Face id (`@revision` optional), a folder, or `transformers:` followed by either.
+    """Load a Hugging Face id (`@revision` optional), a folder or a GGUF; `transformers:` may precede each.
 
     The options are the fields of `adjudge.settings.Settings`: protocol, precision, device, threads, effort,
     rotations, image_size, max_tokens and cache_mb.

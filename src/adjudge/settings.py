@@ -7,7 +7,8 @@ from adjudge.errors import ModelError
 
 DEFAULT_MODEL = "HuggingFaceTB/SmolLM2-1.7B-Instruct"
 
-Precision = Literal["auto", "float32", "bfloat16"]
+Precision = Literal["auto", "float32", "bfloat16", "int8"]
+Scheme = Literal["int8-block32", "int8"]  # how `adjudge quantize` stores weights
 Effort = Literal["high", "low"]
 ImageSize = Literal["native", "g256", "g448"]
 

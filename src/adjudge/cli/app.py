@@ -11,6 +11,7 @@ from adjudge.cli.compare import compare
 from adjudge.cli.decide import decide
 from adjudge.cli.gate import gate
 from adjudge.cli.prompt import prompt
+from adjudge.cli.quantize import quantize
 from adjudge.cli.serve import serve
 from adjudge.cli.terminal import say
 from adjudge.errors import AdjudgeError
@@ -22,6 +23,7 @@ app.command()(serve)
 app.command()(gate)
 app.command()(compare)
 app.command()(batch)
+app.command()(quantize)
 
 
 def _show_version(wanted: bool) -> None:

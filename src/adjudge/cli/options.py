@@ -19,7 +19,9 @@ Command = Callable[..., None]
 
 Json = Annotated[bool, typer.Option("--json", help="Write the result as JSON.")]
 
-_MODEL = Annotated[str, typer.Option(help="A Hugging Face id (@revision optional), a folder, or transformers:ID.")]
+_MODEL = Annotated[
+    str, typer.Option(help="A Hugging Face id (@revision optional), a folder, a .gguf, or transformers:ID.")
+]
 # One for each field of Settings, which holds the defaults.
 _SETTINGS: dict[str, Any] = {
     "protocol": Annotated[

@@ -5,7 +5,7 @@ It shares no forward code with the native engine.
 
 import inspect
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import contextmanager, nullcontext
 from functools import cached_property
 from typing import Any
 from unittest.mock import patch
@@ -21,6 +21,8 @@ from adjudge.images.processor import Picture
 from adjudge.memory import require_memory
 from adjudge.prompts import HEAD_CONFIG, HEAD_WEIGHTS, Ids, Prompt, Reading
 from adjudge.settings import Settings
+from adjudge.weights.gguf.checkpoint import GgufCheckpoint
+from adjudge.weights.gguf.unfuse import unfused
 
 with needs_extra("transformers"):
     import transformers
@@ -168,11 +170,16 @@ def _loading(checkpoint: Checkpoint) -> Iterator[None]:
         raise ModelError(f"transformers cannot load {checkpoint.name}: {reason}") from error
 
 
+def _weight_format(checkpoint: Checkpoint) -> dict[str, Any]:
+    """transformers unpacks a GGUF by itself, to the type that it is asked for."""
+    return {"gguf_file": checkpoint.gguf_file} if checkpoint.gguf_file else {}
+
+
 def _pretrained(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype, **options: Any) -> Any:
     model, report = kind.from_pretrained(
         checkpoint.folder,
         dtype=dtype,
-        use_safetensors=True,
+        **_weight_format(checkpoint) or {"use_safetensors": True},
         trust_remote_code=False,
         output_loading_info=True,
         **options,
@@ -183,7 +190,9 @@ def _pretrained(kind: Any, checkpoint: Checkpoint, dtype: torch.dtype, **options
 
 
 def _load(checkpoint: Checkpoint, dtype: torch.dtype, depth: int | None) -> Any:
-    config = transformers.AutoConfig.from_pretrained(checkpoint.folder, trust_remote_code=False)
+    config = transformers.AutoConfig.from_pretrained(
+        checkpoint.folder, trust_remote_code=False, **_weight_format(checkpoint)
+    )
     if depth is not None:
         text = config.get_text_config()
         if depth > text.num_hidden_layers:
@@ -202,10 +211,15 @@ def open_engine(checkpoint: Checkpoint, settings: Settings, depth: int | None) -
     """`auto` precision is float32 here, since this engine is the reference."""
     if not checkpoint.config.get("model_type"):
         raise ModelError(f"config.json of {checkpoint.name} has no model_type")
+    if settings.precision == "int8" or "adjudge_quantization" in checkpoint.config:
+        raise ModelError("int8 runs on the native engine only; leave out transformers:")
     if settings.threads:
         torch.set_num_threads(settings.threads)
     transformers.logging.set_verbosity_error()
     transformers.logging.disable_progress_bar()
-    with _loading(checkpoint):
-        model = _load(checkpoint, torch.bfloat16 if settings.precision == "bfloat16" else torch.float32, depth)
+    with (
+        _loading(checkpoint),
+        unfused(checkpoint) if isinstance(checkpoint, GgufCheckpoint) else nullcontext(checkpoint) as readable,
+    ):
+        model = _load(readable, torch.bfloat16 if settings.precision == "bfloat16" else torch.float32, depth)
         return TransformersEngine(model.to("cpu" if settings.device == "auto" else settings.device), checkpoint)

@@ -33,8 +33,7 @@ def _sha256(path: Path, *_state: int) -> str:
 
 def hashes(checkpoint: Checkpoint) -> dict[str, str]:
     """Of the files that are on this machine so far."""
-    paths = [checkpoint.folder / name for name in SMALL_FILES if checkpoint.has(name)]
-    paths += sorted(checkpoint.folder.glob("*.safetensors"))
+    paths = checkpoint.stored_files()
     try:
         return {path.name: _sha256(path.resolve(), path.stat().st_size, path.stat().st_mtime_ns) for path in paths}
     except OSError as error:
@@ -49,7 +48,7 @@ def describe(model: str, checkpoint: Checkpoint, protocol: Protocol, settings: S
         repository=checkpoint.repository,
         revision=checkpoint.revision,
         files=hashes(checkpoint),
-        converted=bool(original) or any(key in checkpoint.config for key in _QUANTISED),
+        converted=bool(original or checkpoint.gguf_file) or any(key in checkpoint.config for key in _QUANTISED),
         original=str(original) if original else None,
         protocol=protocol.name,
         effort=settings.effort,

@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from adjudge.kernels.block import PAGE, Block
+from adjudge.kernels.formats import Table, Weight
 
 Matrix = Any  # a weight matrix, in the form that the kernels that made it prefer
 
@@ -44,6 +45,7 @@ class DeltaRule:
     rate: Tensor  # [value_heads], -exp(A_log)
     rate_bias: Tensor
     norm: Norm
+    interleaved: bool = False  # value head i takes key head i % key_heads, not i // (heads per key head)
 
 
 class KeyValues(NamedTuple):
@@ -69,7 +71,7 @@ class Kernels(ABC):
     key_dtype = value_dtype = torch.float32
 
     @abstractmethod
-    def pack(self, parts: Sequence[Tensor], bias: Tensor | None, *, normed: bool, gated: bool = False) -> Matrix:
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None, *, normed: bool, gated: bool = False) -> Matrix:
         """Join [out, in] weights into one matrix, for `project` if `normed` and otherwise for `accumulate`.
 
         A gated matrix has two parts, the gate and what it gates.
@@ -84,7 +86,7 @@ class Kernels(ABC):
         """x + rows times the matrix. May overwrite `x`."""
 
     @abstractmethod
-    def logits(self, x: Tensor, norm: Norm, table: Tensor, tokens: Sequence[int] | None = None) -> Tensor:
+    def logits(self, x: Tensor, norm: Norm, table: Table, tokens: Sequence[int] | None = None) -> Tensor:
         """norm(x) times the rows `tokens` of the output embedding (default: all), in float32. The caller owns it."""
 
     @abstractmethod

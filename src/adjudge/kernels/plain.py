@@ -9,6 +9,7 @@ from torch.nn import functional
 
 from adjudge.kernels.base import Attention, DeltaRule, Kernels, KeyValues, Norm, Snapshots
 from adjudge.kernels.block import PAGE, Block
+from adjudge.kernels.formats import Table, Weight, dense
 
 L2_EPS = 1e-6
 _VOCABULARY_CHUNK = 8192  # rows of the output embedding that are widened to float32 at a time
@@ -52,7 +53,8 @@ def delta_rule(projected: Tensor, layer: DeltaRule, state: Tensor, history: Tens
     qk, v = convolved.split([2 * layer.key_heads * layer.key_dim, heads * layer.value_dim], -1)
     qk, v = qk.unflatten(-1, (-1, layer.key_dim)), v.unflatten(-1, (heads, -1))
     qk = qk * torch.rsqrt(qk.square().sum(-1, keepdim=True) + L2_EPS)
-    q, k = qk.repeat_interleave(heads // layer.key_heads, 1).chunk(2, 1)
+    group = heads // layer.key_heads
+    q, k = (x.repeat(1, group, 1) if layer.interleaved else x.repeat_interleave(group, 1) for x in qk.chunk(2, 1))
     strength, decay = torch.sigmoid(b), torch.exp(layer.rate * functional.softplus(a + layer.rate_bias))
 
     outputs = []
@@ -80,8 +82,8 @@ class PlainKernels(Kernels):
     precision = "float32"
     exact = False
 
-    def pack(self, parts: Sequence[Tensor], bias: Tensor | None, *, normed: bool, gated: bool = False) -> PlainMatrix:
-        return PlainMatrix(torch.cat(list(parts)), bias, gated)
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None, *, normed: bool, gated: bool = False) -> PlainMatrix:
+        return PlainMatrix(torch.cat([dense(part) for part in parts]), bias, gated)
 
     def project(self, x: Tensor, norm: Norm, matrix: PlainMatrix) -> Tensor:
         product = matrix.times(rms_norm(x, norm))
@@ -93,9 +95,10 @@ class PlainKernels(Kernels):
     def accumulate(self, x: Tensor, rows: Tensor, matrix: PlainMatrix) -> Tensor:
         return x + matrix.times(rows)
 
-    def logits(self, x: Tensor, norm: Norm, table: Tensor, tokens: Sequence[int] | None = None) -> Tensor:
+    def logits(self, x: Tensor, norm: Norm, table: Table, tokens: Sequence[int] | None = None) -> Tensor:
         hidden, rows = rms_norm(x, norm), table if tokens is None else table[list(tokens)]
-        return torch.cat([hidden @ chunk.float().T for chunk in rows.split(_VOCABULARY_CHUNK)], -1)
+        starts = range(0, len(rows), _VOCABULARY_CHUNK)
+        return torch.cat([hidden @ rows[start : start + _VOCABULARY_CHUNK].float().T for start in starts], -1)
 
     def attend(self, projected: Tensor, layer: Attention, block: Block, memory: KeyValues, reads_only: bool) -> Tensor:
         q, k, v, gate = attention_inputs(projected, layer, block.cos, block.sin)

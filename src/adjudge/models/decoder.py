@@ -1,7 +1,7 @@
 """The decoder of every architecture, written once over the kernels and a mixer."""
 
 from collections.abc import Iterable, Sequence
-from typing import Protocol
+from typing import Any, Protocol
 
 import torch
 from torch import Tensor
@@ -15,7 +15,7 @@ _MIXER_NORM, _MLP_NORM = "input_layernorm.weight", "post_attention_layernorm.wei
 
 
 class Weights(Protocol):
-    def __getitem__(self, name: str, /) -> Tensor: ...
+    def __getitem__(self, name: str, /) -> Any: ...
 
 
 class Mixer(Protocol):
@@ -26,6 +26,11 @@ class Mixer(Protocol):
 
     def wanted(self, rows: Tensor) -> Tensor:
         """The rows whose output is read."""
+
+
+def projections(config: Config, index: int) -> list[list[str]]:
+    """The projections that make up each of a layer's four matrices, in the order in which they are applied."""
+    return [list(config.mixer_inputs(index)), [config.mixer_output(index)[0]], list(_MLP_INPUTS), [_MLP_OUTPUT]]
 
 
 def tensor_shapes(config: Config, depth: int) -> Shapes:
@@ -58,10 +63,9 @@ class Layer:
         self.index, self.kernels = index, kernels
         self.mixing = config.mixer(index, tensor)
         self.mixer_norm, self.mlp_norm = config.norm(tensor(_MIXER_NORM)), config.norm(tensor(_MLP_NORM))
-        self.mixer_in = matrix(config.mixer_inputs(index), normed=True)
-        self.mixer_out = matrix(config.mixer_output(index)[:1], normed=False)
-        self.mlp_in = matrix(_MLP_INPUTS, normed=True, gated=True)
-        self.mlp_out = matrix([_MLP_OUTPUT], normed=False)
+        mixer_in, mixer_out, mlp_in, mlp_out = projections(config, index)
+        self.mixer_in, self.mixer_out = matrix(mixer_in, normed=True), matrix(mixer_out, normed=False)
+        self.mlp_in, self.mlp_out = matrix(mlp_in, normed=True, gated=True), matrix(mlp_out, normed=False)
 
     def __call__(self, x: Tensor, mixer: Mixer, last: bool) -> Tensor:
         kernels = self.kernels
@@ -81,10 +85,11 @@ class Decoder:
         self.head = self.embedding if config.tie_word_embeddings else weights[HEAD]
         self.norm = config.norm(weights[FINAL_NORM])
         self.frequencies = config.rope.frequencies(config.head_size)
-        self.layers = [Layer(config, index, weights, kernels) for index in range(depth or config.num_hidden_layers)]
+        depth = config.num_hidden_layers if depth is None else depth
+        self.layers = [Layer(config, index, weights, kernels) for index in range(depth)]
 
     def embed(self, tokens: Tensor) -> Tensor:
-        return self.embedding.index_select(0, tokens).float()
+        return self.embedding[tokens].float()
 
     def __call__(self, tokens: Tensor, mixer: Mixer, shown: Iterable[tuple[int, Tensor]] = ()) -> Tensor:
         """The residual stream after the last layer, for the rows that the mixer wants.

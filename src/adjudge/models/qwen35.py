@@ -24,6 +24,7 @@ class Qwen35(Config):
     linear_key_head_dim: PositiveInt = 128
     linear_value_head_dim: PositiveInt = Field(128, multiple_of=2)
     linear_conv_kernel_dim: int = Field(4, ge=2)
+    linear_heads_interleaved: bool = False  # as in a GGUF
 
     @model_validator(mode="after")
     def _whole_groups(self) -> Self:
@@ -77,4 +78,5 @@ class Qwen35(Config):
             rate=-a_log.exp(),
             rate_bias=dt_bias,
             norm=Norm(norm, self.rms_norm_eps),  # the one norm that is stored without the offset
+            interleaved=self.linear_heads_interleaved,
         )

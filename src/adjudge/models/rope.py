@@ -19,6 +19,7 @@ class Rope(BaseModel):
     high_freq_factor: PositiveFloat = 4.0
     original_max_position_embeddings: PositiveFloat = 8192
     mrope_section: tuple[int, int, int] = (11, 11, 10)
+    divisors: list[PositiveFloat] | None = None  # of each frequency: how a GGUF stores the type llama3
 
     @model_validator(mode="after")
     def _complete(self) -> Self:
@@ -32,6 +33,8 @@ class Rope(BaseModel):
         """One for each pair of dimensions that turns, in float32 as the models were trained."""
         turning = int(head_dim * self.partial_rotary_factor)
         plain = 1.0 / self.rope_theta ** (torch.arange(0, turning, 2, dtype=torch.float32) / turning)
+        if self.divisors:
+            plain = plain / torch.tensor(self.divisors)
         if self.rope_type == "default":
             return plain
         if self.rope_type == "linear":

@@ -19,8 +19,11 @@ MARKERS = [*(file for one in PROTOCOLS.values() for file in (one.marker, *one.fi
 
 def open_protocol(checkpoint: Checkpoint, settings: Settings) -> Protocol:
     """The protocol that the settings name, else the one that the checkpoint's files show, else `chat`."""
-    if settings.protocol is not None:
-        if settings.protocol not in PROTOCOLS:
-            raise ModelError(f"protocol must be one of {', '.join(PROTOCOLS)}, not {settings.protocol!r}")
-        return PROTOCOLS[settings.protocol](checkpoint, settings)
+    stated = checkpoint.config.get("adjudge_protocol") if checkpoint.has("config.json") else None
+    if settings.protocol is None and stated is not None and str(stated) not in PROTOCOLS:
+        raise ModelError(f"{checkpoint.name} is a decision model of the type {stated!r}, which adjudge cannot ask")
+    if (name := stated if settings.protocol is None else settings.protocol) is not None:
+        if name not in PROTOCOLS:
+            raise ModelError(f"protocol must be one of {', '.join(PROTOCOLS)}, not {name!r}")
+        return PROTOCOLS[name](checkpoint, settings)
     return next((p for p in PROTOCOLS.values() if p.recognises(checkpoint)), Chat)(checkpoint, settings)

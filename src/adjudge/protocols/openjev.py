@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 
 from adjudge.checkpoint import Checkpoint
-from adjudge.errors import AdjudgeWarning, TooLongError
+from adjudge.errors import AdjudgeWarning, ModelError, TooLongError
 from adjudge.images.sources import Source, mark
 from adjudge.protocols.base import IMAGE_BLOCK
 from adjudge.protocols.letters import Floats, LetterProtocol, Menu, Option, as_text, described_outcomes
@@ -80,6 +80,12 @@ class OpenJev(LetterProtocol):
         dense_qwen = config.get("model_type") in ("qwen3_5", "qwen3_5_text")
         flash = dense_qwen and config.get("hidden_size") == FLASH_HIDDEN_SIZE
         self.temperature, self.noul_temperature = FLASH_TEMPERATURES if flash else TEMPERATURES
+        # A GGUF's converter writes the 27B's temperatures for every variant, so only other values say anything.
+        choice, score, noul = config.get("adjudge_temperatures") or (None, None, None)
+        if choice and noul and not np.allclose([choice, noul / choice], TEMPERATURES, rtol=1e-5):
+            self.temperature, self.noul_temperature = choice, noul / choice
+        if score and score != choice:
+            raise ModelError(f"{checkpoint.name} has a temperature of its own for scores, which OpenJev does not")
         if config and not dense_qwen and self.recognises(checkpoint):
             message = f"the temperatures of {checkpoint.name} are not known; those of OpenJev 27B are used"
             warnings.warn(message, AdjudgeWarning, stacklevel=2)

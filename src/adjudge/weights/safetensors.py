@@ -7,10 +7,10 @@ from typing import Any
 
 import torch
 from safetensors import SafetensorError, safe_open
-from torch import Tensor
 
 from adjudge.checkpoint import Checkpoint
 from adjudge.errors import ModelError
+from adjudge.weights.base import Weights
 
 DTYPES = {"BF16": torch.bfloat16, "F16": torch.float16, "F32": torch.float32}
 
@@ -18,7 +18,7 @@ _PREFIXES = ("model.language_model.", "model.")
 _NOT_TEXT = ("model.visual.", "visual.", "mtp.", "model.mtp.")  # the vision tower and multi-token prediction
 
 
-class SafetensorsWeights:
+class SafetensorsWeights(Weights):
     """The text model's tensors, named without the prefix of either file layout."""
 
     def __init__(self, checkpoint: Checkpoint, files: Sequence[str] = (), part: tuple[str, ...] = ()) -> None:
@@ -39,18 +39,15 @@ class SafetensorsWeights:
     def __iter__(self) -> Iterator[str]:
         return iter(self._places)
 
-    def dtype(self, name: str, shape: tuple[int, ...]) -> torch.dtype:
-        """The tensor's type, after checking that it exists as the config describes it."""
+    def header(self, name: str) -> tuple[torch.dtype, tuple[int, ...]] | None:
         if name not in self._headers:
-            raise ModelError(f"{self.name} lacks the tensor {name}")
-        dtype, stored_shape = self._headers[name]
+            return None
+        dtype, shape = self._headers[name]
         if dtype not in DTYPES:
-            raise ModelError(f"{self.name} stores {name} as {dtype}; quantised checkpoints are not supported")
-        if stored_shape != shape:
-            raise ModelError(f"{self.name} stores {name} as {list(stored_shape)}, and its config implies {list(shape)}")
-        return DTYPES[dtype]
+            raise ModelError(f"{self.name} stores {name} as {dtype}; such quantised checkpoints are not supported")
+        return DTYPES[dtype], shape
 
-    def __getitem__(self, name: str) -> Tensor:
+    def __getitem__(self, name: str) -> Any:
         """A view of the file. Each has a mapping of its own, so dropping it takes its pages out of this process."""
         path, full = self._places[name]
         with self._open(path) as file:

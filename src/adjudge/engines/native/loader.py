@@ -3,13 +3,17 @@
 import math
 import warnings
 from collections import Counter
+from typing import NamedTuple
 
 import torch
 
 from adjudge.checkpoint import Checkpoint
 from adjudge.engines.native.engine import KERNEL_LOCK, NativeEngine
+from adjudge.engines.native.sample import sample_ids
+from adjudge.engines.native.sweep import Sweep
 from adjudge.errors import AdjudgeWarning, ModelError
 from adjudge.kernels.base import Kernels
+from adjudge.kernels.cpu.calibrating import CalibratingKernels
 from adjudge.kernels.cpu.kernels import CpuKernels
 from adjudge.kernels.cpu.target import DOT16
 from adjudge.memory import available_memory, require_memory
@@ -17,7 +21,19 @@ from adjudge.models import read_config
 from adjudge.models.config import Config
 from adjudge.models.decoder import EMBEDDING, HEAD, Decoder, tensor_shapes
 from adjudge.settings import Settings
+from adjudge.weights import quantised
+from adjudge.weights.base import Weights
+from adjudge.weights.gguf.checkpoint import GgufCheckpoint
+from adjudge.weights.gguf.tensors import GgufWeights
 from adjudge.weights.safetensors import SafetensorsWeights
+
+
+class Stored(NamedTuple):
+    """A checkpoint whose tensors match its config."""
+
+    config: Config
+    weights: Weights
+    sizes: Counter[torch.dtype]  # how many of the layers' parameters have each type
 
 
 def open_engine(checkpoint: Checkpoint, settings: Settings, depth: int | None) -> NativeEngine:
@@ -29,8 +45,8 @@ def open_engine(checkpoint: Checkpoint, settings: Settings, depth: int | None) -
             load_decoder(checkpoint, settings, depth), settings.cache_mb * 2**20, checkpoint=checkpoint
         )
         # No more than the weights take, so that a small model stays small until its cache is used.
-        weights = 2 * sum(map(math.prod, tensor_shapes(engine.decoder.config, len(engine.decoder.layers)).values()))
-        engine.page_in(min(weights, available_memory() // 2))
+        stored = sum(path.stat().st_size for path in checkpoint.weight_files())
+        engine.page_in(min(stored, available_memory() // 2))
         return engine
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError) or "allocate memory" in str(error):
@@ -43,46 +59,71 @@ def load_decoder(
 ) -> Decoder:
     """The model on the given kernels; by default, on the tuned ones that the settings ask for."""
     config = read_config(checkpoint.name, checkpoint.config)
-    depth = depth or config.num_hidden_layers
-    if depth > config.num_hidden_layers:
+    if depth is not None and depth > config.num_hidden_layers:
         raise ModelError(f"low effort runs {depth} layers; {checkpoint.name} has {config.num_hidden_layers}")
-    shapes = tensor_shapes(config, depth)
-    resident = {name: math.prod(shape) for name, shape in shapes.items() if name not in (EMBEDDING, HEAD)}
-    require_memory(checkpoint.name, 2 * sum(resident.values()))  # the least that it can take, before any download
+    if checkpoint.gguf_file is None:  # the least that it can take, known before any download
+        narrow = settings.precision == "int8" or quantised.KEY in checkpoint.config
+        require_memory(checkpoint.name, sum(_layer_sizes(config, depth).values()) * (1 if narrow else 2))
 
-    weights = SafetensorsWeights(checkpoint)
-    dtypes = {name: weights.dtype(name, shape) for name, shape in shapes.items()}
-    config = _account_for_the_rest(config, weights)
-    sizes: Counter[torch.dtype] = Counter()
-    for name, size in resident.items():
-        sizes[dtypes[name]] += size
-    if kernels is None:
-        precision = _precision(settings, stored=sizes.most_common(1)[0][0])
-        kernels = CpuKernels(precision, settings.threads or torch.get_num_threads())
-    if kernels.precision == "float32":
-        require_memory(checkpoint.name, sum(size * dtype.itemsize for dtype, size in sizes.items()))
-    if settings.threads:
-        torch.set_num_threads(settings.threads)
+    config, weights, sizes = open_stored(checkpoint, depth)
+    kernels = kernels or choose_kernels(checkpoint.name, settings, sizes)
+    require_memory(checkpoint.name, sum(size * _packed_bytes(dtype, kernels) for dtype, size in sizes.items()))
     with KERNEL_LOCK:
         kernels.begin()
-        return Decoder(config, weights, kernels, depth)
+        decoder = Decoder(config, weights, kernels, depth)
+        if isinstance(kernels, CalibratingKernels):
+            sweep = Sweep(decoder, [sample_ids(checkpoint)])
+            x = sweep.start
+            for layer in decoder.layers:
+                x = sweep.through(layer, x)
+        return decoder
 
 
-def _account_for_the_rest(config: Config, weights: SafetensorsWeights) -> Config:
-    """Refuse tensors that the forward pass would ignore. As in transformers, a stored head is used even if tied."""
-    if unused := set(weights) - set(tensor_shapes(config, config.num_hidden_layers)) - {HEAD}:
-        raise ModelError(f"{weights.name} holds {min(unused)}, which its config does not account for")
+def _packed_bytes(stored: torch.dtype, kernels: Kernels) -> int:
+    """What a weight takes in memory. Blocks stay in their mapped file."""
+    if isinstance(kernels, CalibratingKernels):
+        return 1
+    return 0 if stored == torch.uint8 else min(stored.itemsize, 4 if kernels.precision == "float32" else 2)
+
+
+def _layer_sizes(config: Config, depth: int | None) -> dict[str, int]:
+    shapes = tensor_shapes(config, depth or config.num_hidden_layers)
+    return {name: math.prod(shape) for name, shape in shapes.items() if name not in (EMBEDDING, HEAD)}
+
+
+def open_stored(checkpoint: Checkpoint, depth: int | None = None) -> Stored:
+    """Refuses tensors that the forward pass would ignore. As in transformers, a stored head is used even if tied."""
+    config = read_config(checkpoint.name, checkpoint.config)
+    weights: Weights
+    if isinstance(checkpoint, GgufCheckpoint):
+        weights = GgufWeights(checkpoint, config)
+    else:
+        weights = (quantised.QuantisedWeights if quantised.KEY in checkpoint.config else SafetensorsWeights)(checkpoint)
     if HEAD in set(weights):
-        weights.dtype(HEAD, (config.vocab_size, config.hidden_size))
-        return config.model_copy(update={"tie_word_embeddings": False})
-    return config
+        config = config.model_copy(update={"tie_word_embeddings": False})
+    shapes = tensor_shapes(config, config.num_hidden_layers)
+    dtypes = {name: weights.dtype(name, shape) for name, shape in shapes.items()}
+    if unused := set(weights) - set(shapes):
+        raise ModelError(f"{weights.name} holds {min(unused)}, which its config does not account for")
+    sizes: Counter[torch.dtype] = Counter()
+    for name, size in _layer_sizes(config, depth).items():
+        sizes[dtypes[name]] += size
+    return Stored(config, weights, sizes)
 
 
-def _precision(settings: Settings, stored: torch.dtype) -> str:
-    """`auto` never rounds weights to bfloat16, which would about double the error."""
-    if settings.precision == "auto":
-        return "bfloat16" if DOT16 and stored == torch.bfloat16 else "float32"
-    if settings.precision == "bfloat16" and not DOT16:
+def choose_kernels(name: str, settings: Settings, sizes: Counter[torch.dtype]) -> CpuKernels:
+    """`auto` quantises nothing, and never rounds weights to bfloat16, which would about double the error."""
+    if settings.threads:
+        torch.set_num_threads(settings.threads)
+    precision, threads = settings.precision, torch.get_num_threads()
+    if sizes[torch.int8]:
+        if precision not in ("auto", "int8"):
+            raise ModelError(f"{name} was quantised for int8 arithmetic, so it cannot run at precision {precision}")
+        return CpuKernels("int8", threads)
+    if precision == "int8":
+        return CalibratingKernels(threads)
+    if precision == "bfloat16" and not DOT16:
         warnings.warn("this processor lacks AVX-512 BF16, so the arithmetic is float32", AdjudgeWarning, stacklevel=2)
-        return "float32"
-    return settings.precision
+    suits = sizes.most_common(1)[0][0] in (torch.bfloat16, torch.uint8)
+    narrow = DOT16 and (precision == "bfloat16" or (precision == "auto" and suits))
+    return CpuKernels("bfloat16" if narrow else "float32", threads)

@@ -14,6 +14,9 @@ from adjudge.models.decoder import Decoder
 from adjudge.models.joint import HeadConfig, JointHead
 from adjudge.models.vision import PREFIXES, Tower, VisionConfig
 from adjudge.prompts import HEAD_CONFIG, HEAD_WEIGHTS
+from adjudge.weights.base import Weights
+from adjudge.weights.gguf.checkpoint import GgufCheckpoint
+from adjudge.weights.gguf.tensors import GgufHeadWeights
 from adjudge.weights.safetensors import SafetensorsWeights
 
 
@@ -28,7 +31,10 @@ def load_head(checkpoint: Checkpoint, decoder: Decoder) -> JointHead:
     """Its arithmetic is float32 at every precision: it is a small part of the work, and magnifies error."""
     config = checkpoint.understand(HeadConfig, checkpoint.read_json(HEAD_CONFIG), HEAD_CONFIG)
     _check_width(checkpoint, "joint head", config.hidden_size, decoder)
-    weights = _checked(SafetensorsWeights(checkpoint, [HEAD_WEIGHTS]), config.shapes())
+    if isinstance(checkpoint, GgufCheckpoint):
+        weights = _checked(GgufHeadWeights(checkpoint, config.routing_layers), config.shapes())
+    else:
+        weights = _checked(SafetensorsWeights(checkpoint, [HEAD_WEIGHTS]), config.shapes())
     return JointHead(config, weights, _kernels(decoder, narrow=False), decoder.norm, decoder.head)
 
 
@@ -37,7 +43,7 @@ def _check_width(checkpoint: Checkpoint, part: str, width: int, decoder: Decoder
         raise ModelError(f"the {part} of {checkpoint.name} is made for a hidden size of {width}, not {actual}")
 
 
-def _checked(weights: SafetensorsWeights, shapes: Shapes) -> SafetensorsWeights:
+def _checked(weights: Weights, shapes: Shapes) -> Weights:
     size = sum(weights.dtype(name, shape).itemsize * math.prod(shape) for name, shape in shapes.items())
     if unused := set(weights) - set(shapes):
         raise ModelError(f"{weights.name} holds {min(unused)}, which its config does not account for")

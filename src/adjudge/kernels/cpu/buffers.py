@@ -4,10 +4,26 @@ import math
 from typing import Any
 
 import numpy as np
+import torch
 from numpy.typing import DTypeLike, NDArray
+from torch import Tensor
+
+from adjudge.kernels.cpu.vector import HALF
 
 _LINE = 64
 _CHUNK = 256 * 2**20  # NumPy asks for huge pages for large arrays; what is never written costs nothing
+
+
+def as_array(tensor: Tensor) -> NDArray[Any]:
+    """A view in the types of vector.py."""
+    if tensor.dtype == torch.bfloat16:
+        return tensor.view(torch.uint16).numpy()
+    return tensor.numpy().view(HALF) if tensor.dtype == torch.float16 else tensor.numpy()
+
+
+def as_tensor(array: NDArray[Any]) -> Tensor:
+    tensor = torch.from_numpy(array)
+    return tensor.view(torch.bfloat16) if array.dtype == np.uint16 else tensor
 
 
 def aligned(size: int) -> NDArray[np.uint8]:

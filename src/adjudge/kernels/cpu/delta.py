@@ -18,6 +18,7 @@ _ROWS_AHEAD = 4  # a head's part of each row is too short for the processor to p
 
 
 class Layer(NamedTuple):
+    key_heads: Array  # of each value head
     conv: Array
     rate: Array
     rate_bias: Array
@@ -75,7 +76,7 @@ def _prepare(projected: Array, layer: Layer, windows: Array, head: int, inputs: 
     heads, (_, key_dim, value_dim) = len(layer.rate), layer.states.shape
     channels = layer.conv.shape[1]
     keys_width = (channels - heads * value_dim) // 2
-    key_start = head // (heads * key_dim // keys_width) * key_dim
+    key_start = layer.key_heads[head] * key_dim
     for t in range(len(projected)):
         v = at(inputs, t * stride)
         k, q, numbers = at(v, value_dim), at(v, value_dim + key_dim), at(v, value_dim + 2 * key_dim)

@@ -8,8 +8,9 @@ from torch import Tensor
 
 from adjudge.kernels.base import Attention, KeyValues
 from adjudge.kernels.cpu import attention
-from adjudge.kernels.cpu.kernels import _NO_NORM, CpuKernels, _array, _tensor
-from adjudge.kernels.cpu.rows import LOG2_E, Array, Pointer, Vec, exp2, times_sigmoid
+from adjudge.kernels.cpu.buffers import as_array, as_tensor
+from adjudge.kernels.cpu.kernels import CpuKernels
+from adjudge.kernels.cpu.rows import LOG2_E, NO_NORM, Array, Pointer, Vec, exp2, times_sigmoid
 from adjudge.kernels.cpu.target import PANEL, helper, inlined, kernel
 from adjudge.kernels.cpu.vector import fma, load_panel, maximum, row, splat_panel, store, total, where_less
 from adjudge.kernels.encoder import Angles, EncoderKernels
@@ -65,12 +66,12 @@ class CpuEncoderKernels(CpuKernels, EncoderKernels):
     def centre(self, x: Tensor) -> Tensor:
         out = self._scratch("centred", tuple(x.shape))
         centre_rows(x.numpy(), out)
-        return _tensor(out)
+        return as_tensor(out)
 
     def gelu(self, rows: Tensor, tanh: bool) -> Tensor:
         out = self._scratch("activated", tuple(rows.shape), self._coarse)
         gelu_rows(rows.numpy(), tanh, out)
-        return _tensor(out)
+        return as_tensor(out)
 
     def remember(self, projected: Tensor, layer: Attention, angles: Angles, memory: KeyValues, first: int) -> None:
         self._prepare(projected.numpy(), 0, layer.heads, angles, memory, first)
@@ -81,7 +82,7 @@ class CpuEncoderKernels(CpuKernels, EncoderKernels):
         items = attention.split_runs(np.array([[0, len(source), count - 1, 0]]), 1, heads, self.threads, causal=False)
         out, work = self._scratch("mixed", source.shape, self._coarse), self._work_for_attention(layer.head_dim)
         attention.attend(items, np.arange(count), source, *prepared, heads, out, work, self._counter)
-        return _tensor(out)
+        return as_tensor(out)
 
     def _prepare(
         self, source: Array, heads: int, kv_heads: int, angles: Angles, memory: KeyValues, first: int
@@ -91,11 +92,11 @@ class CpuEncoderKernels(CpuKernels, EncoderKernels):
         queries = self._scratch("queries", (len(source), heads, size), self._fine)
         scales = self._scratch("query scales", (len(source), heads))
         stored = attention.Memory(
-            _array(memory.keys).reshape(-1, size),
+            as_array(memory.keys).reshape(-1, size),
             memory.key_scales.numpy().ravel(),
-            _array(memory.values).reshape(-1, size),
+            as_array(memory.values).reshape(-1, size),
         )
         cos, sin = (part.numpy() for part in angles)
-        norms = _NO_NORM, _NO_NORM, 0.0
+        norms = NO_NORM, NO_NORM, 0.0
         attention.prepare(source, slots, cos, sin, *norms, kv_heads, queries, scales, stored, self.threads)
         return queries, scales, stored

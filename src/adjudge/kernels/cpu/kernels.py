@@ -2,8 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from functools import reduce
-from typing import NamedTuple
+from typing import Any, cast
 
 import numba
 import numpy as np
@@ -12,39 +11,23 @@ from torch import Tensor
 
 from adjudge.kernels.base import Attention, DeltaRule, Kernels, KeyValues, Norm, Snapshots
 from adjudge.kernels.block import Block
-from adjudge.kernels.cpu import attention, delta, products, rows
-from adjudge.kernels.cpu.buffers import Arena, Scratch, aligned
-from adjudge.kernels.cpu.rows import Array, Operand
-from adjudge.kernels.cpu.target import LANES, PANEL
-from adjudge.kernels.cpu.tile import FOLDED_COLUMNS
-from adjudge.kernels.cpu.vector import HALF
+from adjudge.kernels.cpu import attention, blocks, delta, products, rotation
+from adjudge.kernels.cpu.buffers import Arena, Scratch, aligned, as_array, as_tensor
+from adjudge.kernels.cpu.packing import PackedMatrix, Packer, new_operand, sources_of
+from adjudge.kernels.cpu.rows import NO_NORM, Array, Operand, head, norm_rows, round_rows
+from adjudge.kernels.cpu.target import DOT16, LANES, PANEL
+from adjudge.kernels.formats import Blocks, Rotated, Table, Weight
 
-_NO_NORM, _NO_TERMS = np.empty(0, np.float32), np.empty(0, np.int32)
-
-
-def _array(tensor: Tensor) -> Array:
-    """A view in the types of vector.py."""
-    if tensor.dtype == torch.bfloat16:
-        return tensor.view(torch.uint16).numpy()
-    return tensor.numpy().view(HALF) if tensor.dtype == torch.float16 else tensor.numpy()
-
-
-def _tensor(array: Array) -> Tensor:
-    tensor = torch.from_numpy(array)
-    return tensor.view(torch.bfloat16) if array.dtype == np.uint16 else tensor
-
-
-class PackedMatrix(NamedTuple):
-    panels: products.Panels
-    outputs: int
-    gated: bool
+_NO_TERMS, _NO_EXACT = np.empty(0, np.int32), np.empty((0, 0), np.float32)
+_TABLE_ROWS = 256  # of a compressed output embedding that are unpacked at a time
 
 
 class CpuKernels(Kernels):
     """At `bfloat16` precision every operand has 16 bits, and every sum and result 32.
 
     The products that are most sensitive to rounding take scaled int16 operands in place of bfloat16: those that follow
-    a norm, and queries times keys.
+    a norm, those with weights that stay in GGUF blocks, and queries times keys. At `int8` precision, the products
+    with `Rotated` weights take 8-bit operands, and the rest is as the processor's default.
     """
 
     exact = True
@@ -52,12 +35,14 @@ class CpuKernels(Kernels):
     def __init__(self, precision: str, threads: int) -> None:
         self.precision = precision
         self.threads = min(threads, numba.config.NUMBA_NUM_THREADS)
-        self._narrow = precision == "bfloat16"
+        self._narrow = precision != "float32" and DOT16
         if self._narrow:
             self.key_dtype, self.value_dtype = torch.int16, torch.bfloat16
         operands: tuple[type, ...] = (np.int16, np.int32, np.uint16) if self._narrow else (np.float32,) * 3
         self._fine, self._fine_sums, self._coarse = operands
         self._arena, self._scratch = Arena(), Scratch()
+        self._packer = Packer(self._arena, self._scratch, self.threads)
+        self._mixed = self._coarse  # the type of the rows that go to `accumulate`
         self._counter = np.zeros(1, np.int64)
         self._attention_work: dict[int, attention.Work] = {}
 
@@ -67,53 +52,55 @@ class CpuKernels(Kernels):
     def empty(self, shape: tuple[int, ...], dtype: torch.dtype = torch.float32) -> Tensor:
         return torch.from_numpy(aligned(math.prod(shape) * dtype.itemsize)).view(dtype).view(shape)
 
-    def pack(self, parts: Sequence[Tensor], bias: Tensor | None, *, normed: bool, gated: bool = False) -> PackedMatrix:
-        sizes, depth = [len(part) for part in parts], parts[0].shape[1]
-        columns = np.arange(sum(sizes))
-        if gated:
-            within = np.arange(sizes[0])
-            gates = within // (PANEL // 2) * PANEL + within % (PANEL // 2)
-            columns = np.concatenate([gates, gates + PANEL // 2])
-        count = int(columns[-1]) // PANEL + 1
-        integer = self._narrow and normed
-        stored = torch.bfloat16 if self._narrow else reduce(torch.promote_types, (part.dtype for part in parts))
-        dtype = np.dtype(np.int16) if integer else _array(torch.empty(0, dtype=stored)).dtype
-        unit = np.uint32 if self._narrow or dtype.itemsize == 4 else np.uint16  # what a column holds at each step
-        panels = products.Panels(
-            self._arena.take((count, depth * PANEL), dtype),
-            np.ones(count * PANEL, np.float32),
-            np.zeros(count * PANEL, np.int32),
-            np.zeros(count * PANEL, np.float32),
-        )
-        for part, places in zip(parts, np.split(columns, np.cumsum(sizes)[:-1]), strict=True):
-            if integer:
-                source, scales, terms = rounded = self._operand("packing", tuple(part.shape), np.int16)
-                rows.round_rows(_array(part), rounded)
-                panels.scales[places], panels.terms[places] = scales, terms * (places % PANEL < FOLDED_COLUMNS)
-            else:
-                source = _array(part.to(stored))
-            products.scatter(source.view(unit), places, panels.values.view(unit))
-        if bias is not None:
-            panels.bias[columns] = bias.numpy()
-        return PackedMatrix(panels, sizes[0] if gated else sum(sizes), gated)
+    def pack(self, parts: Sequence[Weight], bias: Tensor | None, *, normed: bool, gated: bool = False) -> PackedMatrix:
+        matrix, alike = self._packer.blank([part.shape[0] for part in parts], bias, gated), cast(Any, parts)
+        if isinstance(parts[0], Rotated):
+            self._packer.int8(matrix, alike)
+        elif any(isinstance(part, Blocks) for part in parts):
+            self._packer.in_place(matrix, alike, self._fine)
+            self._mixed = np.float32  # rounding such rows twice would cost a third more error
+        elif self._narrow and normed:
+            self._packer.int16(matrix, alike)
+        else:
+            self._packer.floats(matrix, alike, self._coarse)
+        return matrix
 
     def project(self, x: Tensor, norm: Norm, matrix: PackedMatrix) -> Tensor:
-        normed = self._norm(x, norm, self._fine)
-        out = self._scratch(
-            "projected", (len(normed.values), matrix.outputs), self._coarse if matrix.gated else np.float32
-        )
+        source = x.numpy()
+        if matrix.basis is None:
+            normed = self._norm(source, norm, matrix.operand)
+        else:
+            normed = self._rotate(source, norm.weight.numpy(), norm.eps, matrix.basis)
+        out = self._scratch("projected", (len(source), matrix.outputs), self._mixed if matrix.gated else np.float32)
         self._multiply(normed, matrix, products.GATE if matrix.gated else products.STORE, out)
-        return _tensor(out)
+        return as_tensor(out)
 
     def accumulate(self, x: Tensor, rows: Tensor, matrix: PackedMatrix) -> Tensor:
-        values = _array(rows)
-        self._multiply(Operand(values, np.ones(len(values), np.float32), _NO_TERMS), matrix, products.ADD, x.numpy())
+        source = as_array(rows)
+        if matrix.basis is not None:
+            operand = self._rotate(source, NO_NORM, 0.0, matrix.basis)
+        elif source.dtype == matrix.operand:
+            operand = Operand(source, np.ones(len(source), np.float32), _NO_TERMS, _NO_EXACT)
+        else:
+            round_rows(source, operand := new_operand(self._scratch, source.shape, matrix.operand))
+        self._multiply(operand, matrix, products.ADD, x.numpy())
         return x
 
-    def logits(self, x: Tensor, norm: Norm, table: Tensor, tokens: Sequence[int] | None = None) -> Tensor:
+    def logits(self, x: Tensor, norm: Norm, table: Table, tokens: Sequence[int] | None = None) -> Tensor:
         picked = np.arange(len(table)) if tokens is None else np.array(tokens, np.int64)
-        out = np.empty((len(x), len(picked)), np.float32)
-        rows.head(self._norm(x, norm, np.float32).values, _array(table), picked, out)
+        hidden, out = self._norm(x.numpy(), norm, np.float32).values, np.empty((len(x), len(picked)), np.float32)
+        if not isinstance(table, Blocks):
+            head(hidden, as_array(table), picked, out)
+            return torch.from_numpy(out)
+        for start in range(0, len(picked), _TABLE_ROWS):
+            some = picked[start : start + _TABLE_ROWS]
+            unpacked, piece = (
+                self._scratch("table", (len(some), x.shape[1])),
+                self._scratch("logits", (len(x), len(some))),
+            )
+            blocks.unpack_rows(sources_of(table.pick(some)), unpacked)
+            head(hidden, unpacked, np.arange(len(some)), piece)
+            out[:, start : start + len(some)] = piece
         return torch.from_numpy(out)
 
     def attend(self, projected: Tensor, layer: Attention, block: Block, memory: KeyValues, reads_only: bool) -> Tensor:
@@ -121,11 +108,11 @@ class CpuKernels(Kernels):
         queries = self._scratch("queries", (len(source), layer.heads, size), self._fine)
         scales = self._scratch("query scales", (len(source), layer.heads))
         stored = attention.Memory(
-            _array(memory.keys).reshape(-1, size),
+            as_array(memory.keys).reshape(-1, size),
             memory.key_scales.numpy().ravel(),
-            _array(memory.values).reshape(-1, size),
+            as_array(memory.values).reshape(-1, size),
         )
-        norms = (_NO_NORM, _NO_NORM, 0.0)
+        norms = (NO_NORM, NO_NORM, 0.0)
         if layer.query_norm and layer.key_norm:
             norms = (layer.query_norm.weight.numpy(), layer.key_norm.weight.numpy(), layer.key_norm.eps)
         angles = block.cos.numpy(), block.sin.numpy()
@@ -135,9 +122,9 @@ class CpuKernels(Kernels):
             runs = block.reads if reads_only else block.runs
             block.derived[key] = attention.split_runs(runs, group, layer.kv_heads, self.threads)
         items, work = block.derived[key], self._work_for_attention(size)
-        out = self._scratch("mixed", (len(source), layer.heads * size), self._coarse)
+        out = self._scratch("mixed", (len(source), layer.heads * size), self._mixed)
         attention.attend(items, block.paths, source, queries, scales, stored, layer.kv_heads, out, work, self._counter)
-        return _tensor(out)
+        return as_tensor(out)
 
     def delta(self, projected: Tensor, layer: DeltaRule, block: Block, memory: Snapshots) -> Tensor:
         source, threads = projected.numpy(), self.threads
@@ -150,28 +137,28 @@ class CpuKernels(Kernels):
             self._scratch("delta state", (threads, layer.key_dim * PANEL)),
             self._scratch("delta forks", (threads, (tree.forks.max() + 1) * layer.key_dim * PANEL)),
         )
-        out = self._scratch("mixed", (len(source), layer.value_heads * layer.value_dim), self._coarse)
-        delta.mix(source, delta.Layer(*(t.numpy() for t in tensors)), tree, layer.norm.eps, out, work, self._counter)
-        return _tensor(out)
+        out = self._scratch("mixed", (len(source), layer.value_heads * layer.value_dim), self._mixed)
+        heads = np.arange(layer.value_heads)
+        key_heads = heads % layer.key_heads if layer.interleaved else heads * layer.key_heads // layer.value_heads
+        arrays = delta.Layer(key_heads, *(tensor.numpy() for tensor in tensors))
+        delta.mix(source, arrays, tree, layer.norm.eps, out, work, self._counter)
+        return as_tensor(out)
 
-    def _operand(self, name: str, shape: tuple[int, ...], dtype: type) -> Operand:
-        numbers = self._scratch("row numbers", (2, shape[0]))
-        return Operand(self._scratch(name, shape, dtype), numbers[0], numbers[1].view(np.int32))
+    def _norm(self, source: Array, norm: Norm, dtype: type) -> Operand:
+        out = new_operand(self._scratch, source.shape, dtype)
+        norm_rows(source, norm.weight.numpy(), norm.eps, out, self._scratch("spare", (self.threads, source.shape[1])))
+        return out
 
-    def _norm(self, x: Tensor, norm: Norm, dtype: type) -> Operand:
-        source = x.numpy()
-        out, spare = (
-            self._operand("normed", source.shape, dtype),
-            self._scratch("spare", (self.threads, source.shape[1])),
-        )
-        rows.norm_rows(source, norm.weight.numpy(), norm.eps, out, spare)
+    def _rotate(self, source: Array, norm: Array, eps: float, basis: Array) -> Operand:
+        width = basis.shape[1]
+        out = new_operand(self._scratch, (len(source), width), np.uint8)
+        rotation.rotate_rows(source, norm, eps, basis, out, self._scratch("spare", (self.threads, width)))
         return out
 
     def _multiply(self, a: Operand, matrix: PackedMatrix, mode: int, out: Array) -> None:
-        sums = self._scratch(
-            "sums", (self.threads, len(out) * PANEL), np.int32 if a.values.dtype == np.int16 else np.float32
-        )
-        products.multiply(a, matrix.panels, mode, out, sums)
+        dtype = np.int32 if matrix.operand in (np.int16, np.uint8) else np.float32
+        sums = self._scratch("sums", (self.threads, len(out) * PANEL + products.SPARE), dtype)
+        products.multiply(a, matrix.panels, matrix.sources, mode, out, sums)
 
     def _work_for_attention(self, size: int) -> attention.Work:
         if size not in self._attention_work:

@@ -7,10 +7,10 @@ import numpy as np
 from numba import prange
 from numpy.typing import NDArray
 
+from adjudge.kernels.cpu.integers import cross_term
 from adjudge.kernels.cpu.target import LANES, PANEL, helper, inlined, kernel
 from adjudge.kernels.cpu.tile import folds
 from adjudge.kernels.cpu.vector import (
-    cross_term,
     fma,
     is_integer,
     largest,
@@ -30,6 +30,7 @@ Array = NDArray[Any]
 Pointer = Any  # as made by vector.py
 Vec = Any
 
+NO_NORM = np.empty(0, np.float32)  # in place of the weight of a norm that is not applied
 LOG2_E = math.log2(math.e)
 _EXP2_SERIES = tuple(math.log(2) ** n / math.factorial(n) for n in range(6, 0, -1))  # good to 1.2e-7 on [-0.5, 0.5]
 _ROUNDER = 1.5 * 2**23 + 127  # adding it leaves the nearest integer, plus the exponent's bias, in the low bits
@@ -80,26 +81,29 @@ def copy(source: Pointer, size: int, target: Pointer) -> None:
 
 
 @inlined
-def round_row(source: Pointer, size: int, target: Pointer) -> np.float32:
-    """Store a row as an operand, and return the scale that restores it.
+def int16_scale(source: Pointer, size: int) -> np.float32:
+    """The finest scale at which products of the row cannot overflow.
 
-    An int16 row is scaled up as far as products cannot overflow. At the usual widths that leaves a third to a
-    thirtieth of bfloat16's rounding error, at the same speed.
+    At the usual widths that leaves a third to a thirtieth of bfloat16's rounding error, at the same speed.
     """
-    if not is_integer(target):
-        copy(source, size, target)
-        return np.float32(1)
     sums = peaks = splat_panel(0.0)
     for i in range(0, size, PANEL):
         x = load_panel(source, i, size)
         sums, peaks = fma(x, x, sums), maximum(peaks, x * x)
     # Rounding adds at most sqrt(size) / 2 to the length. A NaN in the row ends up in the scale.
     length = np.float32(_MAX_LENGTH) - np.sqrt(np.float32(size))
-    by_length, by_peak = (
-        total(sums) * (np.float32(1) / (length * length)),
-        largest(peaks) * np.float32(1 / _MAX_ELEMENT**2),
-    )
-    scale = np.sqrt((by_peak if by_peak > by_length else by_length) + np.float32(1e-36))
+    by_length = total(sums) * (np.float32(1) / (length * length))
+    by_peak = largest(peaks) * np.float32(1 / _MAX_ELEMENT**2)
+    return np.sqrt((by_peak if by_peak > by_length else by_length) + np.float32(1e-36))
+
+
+@inlined
+def round_row(source: Pointer, size: int, target: Pointer) -> np.float32:
+    """Store a row as an operand, and return the scale that restores it."""
+    if not is_integer(target):
+        copy(source, size, target)
+        return np.float32(1)
+    scale = int16_scale(source, size)
     inverse = np.float32(1) / scale
     for i in range(0, size, PANEL):
         store(target, i, size, load_panel(source, i, size) * inverse)
@@ -118,6 +122,7 @@ class Operand(NamedTuple):
     values: Array
     scales: Array
     terms: Array  # what an integer product adds to each of the row's sums (see tile.py)
+    exact: Array  # for int8, the row's part along each exact direction (see formats.py)
 
 
 @helper

@@ -16,6 +16,7 @@ _FEATURES = (get_host_cpu_features() if numba.config.CPU_FEATURES is None else n
 
 AVX512 = "+avx512bw" in _FEATURES
 DOT16 = AVX512 and "+avx512bf16" in _FEATURES and "+avx512vnni" in _FEATURES  # dot products of 16-bit pairs
+DOT8 = "+avx512vnni" in _FEATURES if AVX512 else "+avxvnni" in _FEATURES  # dot products of four bytes
 # AMD's cores add vectors in twice as many units as they multiply them in, so trading multiplies for adds pays.
 SPARE_ADDERS = DOT16 and "+sse4a" in _FEATURES
 

@@ -1,7 +1,7 @@
 """The register tile under every product: c (+)= a times b, for a few rows and up to PANEL columns.
 
-Each step takes one 32-bit word of each row of `a`, which is one float32 or a pair of bfloat16 or int16, and one row of
-the panel `b`, whose columns hold pairs likewise. Every sum runs through the steps in order, whatever the tile's shape,
+Each step takes one 32-bit word of each row of `a`, which is one float32, two bfloat16 or int16, or four bytes, and one
+row of the panel `b`, whose columns hold as many.  Every sum runs through the steps in order, whatever the tile's shape,
 so a row's result never depends on its neighbours.
 """
 
@@ -14,7 +14,8 @@ from numba.core import cgutils
 from numba.extending import intrinsic
 
 from adjudge.kernels.cpu import vector as v
-from adjudge.kernels.cpu.target import LANES, PANEL, SPARE_ADDERS, WIDTH
+from adjudge.kernels.cpu.integers import HALVES, emit_dot_pairs
+from adjudge.kernels.cpu.target import DOT8, LANES, PANEL, SPARE_ADDERS, WIDTH
 from adjudge.kernels.cpu.vector import F32, I32, I64, Value
 
 ROWS = 6  # of a weight product: 6 * WIDTH sums leave just enough registers for the operands
@@ -41,9 +42,22 @@ class _BFloat(ir.Type):
 _BFLOAT = _BFloat()
 
 
+def _multiply_add_bytes(builder: Any, sums: Value, unsigned: Value, signed: Value) -> Value:
+    if DOT8:
+        return v.call(builder, f"llvm.x86.avx512.vpdpbusd.{32 * LANES}", sums.type, sums, unsigned, signed)
+    # The older instruction for bytes saturates, so even and odd bytes are widened to int16 instead.
+    a, b, eight = builder.bitcast(unsigned, HALVES), builder.bitcast(signed, HALVES), v.constant(v.I16, 2 * LANES, 8)
+    even = emit_dot_pairs(
+        builder, builder.lshr(builder.shl(a, eight), eight), builder.ashr(builder.shl(b, eight), eight)
+    )
+    return builder.add(builder.add(sums, even), emit_dot_pairs(builder, builder.lshr(a, eight), builder.ashr(b, eight)))
+
+
 def _multiply_add(builder: Any, dtype: Any, sums: Value, a: Value, b: Value) -> Value:
     if dtype == types.float32:
         return v.emit_fma(builder, a, b, sums)
+    if dtype == types.uint8:
+        return _multiply_add_bytes(builder, sums, a, b)
     if dtype == types.int16:
         return v.call(builder, "llvm.x86.avx512.vpdpwssd.512", sums.type, sums, a, b)
     pairs = ir.VectorType(_BFLOAT, 2 * LANES)
@@ -53,8 +67,7 @@ def _multiply_add(builder: Any, dtype: Any, sums: Value, a: Value, b: Value) -> 
 
 
 def _add_int16(builder: Any, a: Value, b: Value) -> Value:
-    halves = ir.VectorType(v.I16, 2 * LANES)
-    return builder.bitcast(builder.add(builder.bitcast(a, halves), builder.bitcast(b, halves)), a.type)
+    return builder.bitcast(builder.add(builder.bitcast(a, HALVES), builder.bitcast(b, HALVES)), a.type)
 
 
 def _emit(builder: Any, shape: Shape, a_dtype: Any, b_dtype: Any, prefetching: bool, args: Sequence[Value]) -> None:
@@ -111,7 +124,7 @@ def _tile_of(shapes: Callable[[Any], Sequence[Shape]]) -> Any:
         a_step: Value,  # words from one step to the next
         b: Value,
         steps: Value,
-        c: Value,  # rows of PANEL sums: int32 for int16 operands, otherwise float32
+        c: Value,  # rows of PANEL sums: int32 for integer operands, otherwise float32
         resume: Value,  # whether the sums start from `c`
         ahead: Value,  # memory to prefetch meanwhile, or None
         ahead_step: Value,  # bytes of it per step

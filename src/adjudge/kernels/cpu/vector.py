@@ -1,7 +1,8 @@
 """Vectors and pointers for Numba, as portable LLVM code.
 
 Arithmetic is on float32 vectors; a scalar operand is broadcast. Memory holds float32, or one of these, which `load`
-widens and `store` rounds: uint16 for bfloat16, int16, int32 (load only) and HALF for float16 (load only).
+widens and `store` rounds: uint16 for bfloat16, int16, int8, uint8 for int8 plus 128 (store only), int32 (load only)
+and HALF for float16 (load only).
 
 Numba calls each intrinsic with the types of its arguments, and the inner function with their LLVM values.
 """
@@ -21,7 +22,7 @@ from adjudge.kernels.cpu.target import LANES, PANEL
 HALF = np.dtype([("bits", np.uint16)])  # Numba has no float16 arrays
 
 F32, I8, I16, I32, I64 = ir.FloatType(), ir.IntType(8), ir.IntType(16), ir.IntType(32), ir.IntType(64)
-_STORED = {types.float32: F32, types.uint16: I16, types.int16: I16, types.int32: I32}
+_STORED = {types.float32: F32, types.uint16: I16, types.int16: I16, types.int32: I32, types.int8: I8, types.uint8: I8}
 
 Value = Any  # a Numba type or an LLVM value
 
@@ -81,7 +82,7 @@ def widen(builder: Any, raw: Value, dtype: Any) -> Value:
         return builder.bitcast(
             builder.shl(builder.zext(raw, ir.VectorType(I32, lanes)), constant(I32, lanes, 16)), floats
         )
-    if dtype in (types.int16, types.int32):
+    if dtype in (types.int8, types.int16, types.int32):
         return builder.sitofp(raw, floats)
     return raw if dtype == types.float32 else builder.fpext(raw, floats)
 
@@ -98,18 +99,19 @@ def _narrow(builder: Any, vector: Value, dtype: Any) -> Value:
     if dtype == types.uint16:
         words = builder.lshr(_bfloat_in_upper_half(builder, vector), constant(I32, lanes, 16))
     else:  # adding 1.5 * 2**23 leaves the nearest integer in the low bits
-        words = builder.bitcast(builder.fadd(vector, constant(F32, lanes, 1.5 * 2**23)), ir.VectorType(I32, lanes))
-    return builder.trunc(words, ir.VectorType(I16, lanes))
+        rounder = constant(F32, lanes, 1.5 * 2**23 + (128 if dtype == types.uint8 else 0))
+        words = builder.bitcast(builder.fadd(vector, rounder), ir.VectorType(I32, lanes))
+    return builder.trunc(words, ir.VectorType(stored_type(dtype), lanes))
 
 
-def _masked(builder: Any, action: str, kind: Any, count: Value) -> tuple[str, Value]:
+def masked(builder: Any, action: str, kind: Any, count: Value) -> tuple[str, Value]:
     """The name of LLVM's masked load or store, and the mask of the first `count` lanes."""
     limit = broadcast(builder, builder.trunc(count, I32), kind.count)
     mask = builder.icmp_signed("<", constant(I32, kind.count, list(range(kind.count))), limit)
     return f"llvm.masked.{action}.v{kind.count}{kind.element.intrinsic_name}.p0", mask
 
 
-def _loader(lanes: int) -> Any:
+def loader(lanes: int) -> Any:
     @intrinsic
     def load(_: Any, pointer: Value, index: Value, end: Value) -> Any:
         """pointer[index:index + lanes], with zeros from `end` on. An `end` of None means that all lanes exist."""
@@ -124,7 +126,7 @@ def _loader(lanes: int) -> Any:
                 with whole:
                     builder.store(read(builder, address, kind), result)
                 with part:
-                    name, mask = _masked(builder, "load", kind, count)
+                    name, mask = masked(builder, "load", kind, count)
                     source = builder.bitcast(address, kind.as_pointer())
                     builder.store(call(builder, name, kind, source, I32(1), mask, ir.Constant(kind, None)), result)
             return widen(builder, builder.load(result), pointer.dtype)
@@ -134,7 +136,7 @@ def _loader(lanes: int) -> Any:
     return load
 
 
-load, load_panel = _loader(LANES), _loader(PANEL)
+load, load_panel = loader(LANES), loader(PANEL)
 
 
 @intrinsic
@@ -152,7 +154,7 @@ def store(_: Any, pointer: Value, index: Value, end: Value, vector: Value) -> An
             with whole:
                 write(builder, address, raw)
             with part:
-                name, mask = _masked(builder, "store", raw.type, count)
+                name, mask = masked(builder, "store", raw.type, count)
                 call(builder, name, ir.VoidType(), raw, builder.bitcast(address, raw.type.as_pointer()), I32(1), mask)
 
     return types.none(pointer, types.int64, end if end == types.none else types.int64, vector), generate
@@ -211,8 +213,8 @@ def per_word(_: Any, memory: Value) -> Any:
 
 @intrinsic
 def is_integer(_: Any, memory: Value) -> Any:
-    """Whether an array or pointer holds integers, which need a scale."""
-    return types.boolean(memory), lambda *_: ir.IntType(1)(memory.dtype in (types.int16, types.int32))
+    """Whether an array or pointer holds an integer operand, which has a scale."""
+    return types.boolean(memory), lambda *_: ir.IntType(1)(memory.dtype in (types.uint8, types.int16))
 
 
 def emit_prefetch(builder: Any, address: Value) -> None:
@@ -308,39 +310,6 @@ def _reducer(combine: Callable[..., Value]) -> Any:
 
 
 total, largest = _reducer(lambda builder, a, b: builder.fadd(a, b)), _reducer(_emit_maximum)
-
-
-@intrinsic
-def cross_term(_: Any, pointer: Value, size: Value) -> Any:
-    """For a row of int16, the sum of a0 . a1 over its pairs of words (see tile.py), modulo 2**32."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> Value:
-        sums = cgutils.alloca_once_value(builder, constant(I32, LANES, 0))
-        kind, wide = ir.VectorType(I16, 2 * LANES), ir.VectorType(I32, 2 * LANES)
-        with cgutils.for_range_slice(builder, I64(0), args[1], I64(2 * LANES)) as (index, _):
-            name, mask = _masked(builder, "load", kind, builder.sub(args[1], index))
-            source = builder.bitcast(offset(builder, args[0], builder.mul(index, I64(2))), kind.as_pointer())
-            x = call(builder, name, kind, source, I32(1), mask, ir.Constant(kind, None))
-            later = builder.lshr(builder.bitcast(x, ir.VectorType(I64, LANES // 2)), constant(I64, LANES // 2, 32))
-            terms = builder.mul(builder.sext(x, wide), builder.sext(builder.bitcast(later, kind), wide))
-            even, odd = (
-                builder.shuffle_vector(terms, terms, constant(I32, LANES, list(range(k, 2 * LANES, 2)))) for k in (0, 1)
-            )
-            builder.store(builder.add(builder.load(sums), builder.add(even, odd)), sums)
-        return call(builder, f"llvm.vector.reduce.add.v{LANES}i32", I32, builder.load(sums))
-
-    return types.int32(pointer, types.int64), generate
-
-
-@intrinsic
-def store_negated_sum(_: Any, target: Value, source: Value, addend: Value) -> Any:
-    """target[:LANES] = -(source[:LANES] + addend), in int32."""
-
-    def generate(context: Any, builder: Any, signature: Any, args: Any) -> None:
-        terms = read(builder, args[1], ir.VectorType(I32, LANES))
-        write(builder, args[0], builder.sub(broadcast(builder, builder.neg(args[2]), LANES), terms))
-
-    return types.none(target, source, types.int32), generate
 
 
 def _define(python: Callable[..., Any], instruction: str) -> None:

@@ -1,0 +1,148 @@
+"""Writing a quantised folder, one file for each layer, with a single layer in memory at a time."""
+
+import json
+import shutil
+from collections.abc import Callable, Collection, Iterable, Iterator
+from contextlib import suppress
+from pathlib import Path
+
+import torch
+from huggingface_hub import metadata_load
+from safetensors import safe_open
+from safetensors.torch import save_file
+from torch import Tensor
+from yaml import YAMLError
+
+from adjudge.checkpoint import INDEX, SMALL_FILES, Checkpoint
+from adjudge.engines.native.loader import open_stored
+from adjudge.engines.native.sample import sample_ids
+from adjudge.engines.native.sweep import Sweep
+from adjudge.errors import ModelError
+from adjudge.gate.identity import hashes
+from adjudge.kernels.cpu.calibrating import CalibratingKernels
+from adjudge.kernels.cpu.packing import PackedMatrix
+from adjudge.kernels.formats import Rotated, Weight
+from adjudge.models.decoder import EMBEDDING, HEAD, Decoder, Layer, projections
+from adjudge.models.vision import PREFIXES
+from adjudge.prompts import HEAD_CONFIG, HEAD_WEIGHTS
+from adjudge.protocols import MARKERS
+from adjudge.settings import Scheme
+from adjudge.weights.quantised import BLOCK, KEY, Quantisation, stored_form, to_blocks
+from adjudge.weights.safetensors import SafetensorsWeights
+
+LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "USE_POLICY*", "README.md")
+
+Progress = Callable[[range, str], Iterable[int]]
+
+
+class _Recording(CalibratingKernels):
+    def __init__(self, threads: int) -> None:
+        super().__init__(threads)
+        self.settled: list[Rotated] = []
+
+    def settle(self, matrix: PackedMatrix, inputs: Tensor) -> list[Rotated]:
+        parts = super().settle(matrix, inputs)
+        self.settled += parts
+        return parts
+
+
+class Writer:
+    def __init__(self, source: Checkpoint, folder: Path, scheme: Scheme, head: bool, protocol: str) -> None:
+        if source.gguf_file or KEY in source.config:
+            raise ModelError(f"{source.name} is already converted; quantise the original checkpoint")
+        self.source, self.folder, self.scheme, self.head, self.protocol = source, folder, scheme, head, protocol
+        self.config, self.weights, self.sizes = open_stored(source)
+        self.layers = range(self.config.num_hidden_layers)
+
+    def write_quantised(self, progress: Progress) -> None:
+        """Write everything, with every layer quantised."""
+        self._write_small_files()
+        output = EMBEDDING if self.config.tie_word_embeddings else HEAD
+        for name in [name for name in self.weights if not name.startswith("layers.")]:
+            changed = self._blocks([name]) if self.head and name == output else {}
+            self._save(f"{name.partition('.')[0]}.safetensors", [name], changed)
+        tower = SafetensorsWeights(self.source, part=PREFIXES)
+        if tensors := {f"model.visual.{name}": tower[name] for name in tower}:
+            save_file(tensors, self.folder / "visual.safetensors", {"format": "pt"})
+        converted = self._rotated() if self.scheme == "int8" else (self._blocks(self._matrices(i)) for i in self.layers)
+        for index in progress(self.layers, "Quantising"):
+            self._save_layer(index, next(converted))
+
+    def keep_in_16_bits(self, layers: Iterable[int]) -> None:
+        for index in layers:
+            self._save_layer(index, {})
+
+    def describe(self, kept: Collection[int]) -> None:
+        """Write the index and config.json, without which the folder is no model."""
+        weight_map: dict[str, str] = {}
+        for path in sorted(set(self.folder.glob("*.safetensors")) - {self.folder / HEAD_WEIGHTS}):
+            with safe_open(path, framework="pt") as file:
+                weight_map |= dict.fromkeys(file.keys(), path.name)
+        (self.folder / INDEX).write_text(json.dumps({"metadata": {}, "weight_map": weight_map}, indent=1))
+        source = self.source
+        licence = None
+        with suppress(OSError, ValueError, YAMLError):  # no model card, or one that states nothing readable
+            card = metadata_load(source.folder / "README.md") or {}
+            licence = card.get("license_name") or card.get("license")
+        described = Quantisation(
+            scheme=self.scheme,
+            head=self.head,
+            layers_in_16_bits=sorted(kept),
+            source_revision=source.revision,
+            source_files=hashes(source),
+            licence=str(licence) if licence else None,
+        )
+        origin = f"{source.repository}@{source.revision}" if source.repository else str(source.folder)
+        config = source.config | {
+            "source_model": origin,
+            "adjudge_protocol": self.protocol,
+            KEY: described.model_dump(),
+        }
+        (self.folder / "config.json").write_text(json.dumps(config, indent=1))
+
+    def size(self) -> int:
+        return sum(path.stat().st_size for path in self.folder.glob("*.safetensors"))
+
+    def layer_file(self, index: int) -> Path:
+        return self.folder / f"layer-{index:03}.safetensors"
+
+    def layer_names(self, index: int) -> list[str]:
+        return [name for name in self.weights if name.startswith(f"layers.{index}.")]
+
+    def _matrices(self, index: int) -> list[str]:
+        return [f"layers.{index}.{name}.weight" for group in projections(self.config, index) for name in group]
+
+    def _blocks(self, names: list[str]) -> dict[str, Weight]:
+        """A matrix whose rows are not whole blocks stays as it is."""
+        tensors = {name: self.weights[name] for name in names}
+        return {name: to_blocks(tensor) for name, tensor in tensors.items() if tensor.shape[1] % BLOCK == 0}
+
+    def _rotated(self) -> Iterator[dict[str, Weight]]:
+        kernels = _Recording(torch.get_num_threads())
+        sweep = Sweep(Decoder(self.config, self.weights, kernels, depth=0), [sample_ids(self.source)])
+        x = sweep.start
+        for index in self.layers:
+            x = sweep.through(Layer(self.config, index, self.weights, kernels), x)
+            settled, kernels.settled = kernels.settled, []
+            yield dict(zip(self._matrices(index), settled, strict=True))
+
+    def _save_layer(self, index: int, changed: dict[str, Weight]) -> None:
+        self._save(self.layer_file(index).name, self.layer_names(index), changed)
+
+    def _save(self, file: str, names: list[str], changed: dict[str, Weight]) -> None:
+        tensors: dict[str, Tensor] = {}
+        for name in names:
+            weight = changed[name] if name in changed else self.weights[name]
+            tensors |= stored_form(name if name == HEAD else f"model.{name}", weight)
+        (self.folder / file).unlink(missing_ok=True)  # a reader may have mapped it
+        save_file(tensors, self.folder / file, {"format": "pt"})
+
+    def _write_small_files(self) -> None:
+        source = self.source
+        names = {*SMALL_FILES, *MARKERS} - {INDEX, "config.json"}
+        names |= {path.name for pattern in LICENCE_FILES for path in source.folder.glob(pattern)}
+        if source.has(HEAD_CONFIG):
+            names |= {path.name for path in source.fetch([HEAD_WEIGHTS])}
+        for name in filter(source.has, names):
+            (self.folder / name).parent.mkdir(exist_ok=True)
+            shutil.copyfile(source.folder / name, self.folder / name)
