@@ -57,7 +57,7 @@ def _running(command: list[str], **options: Any) -> Iterator[subprocess.Popen[st
 
 
 @contextmanager
-def llama_server(binary: Path, gguf: Path, flags: str, threads: int) -> Iterator[Run]:
+def llama_url(binary: Path, gguf: Path, flags: str, threads: int) -> Iterator[str]:
     with socket.create_server(("127.0.0.1", 0)) as free:
         port = free.getsockname()[1]
     command = [str(binary), "-m", str(gguf), "--port", str(port), "-t", str(threads), *flags.split()]
@@ -70,8 +70,13 @@ def llama_server(binary: Path, gguf: Path, flags: str, threads: int) -> Iterator
             if process.poll() is not None or time.monotonic() > deadline:
                 raise SystemExit(f"did not start: {' '.join(command)}")
             time.sleep(0.2)
-        with system_one(url) as run:
-            yield run
+        yield url
+
+
+@contextmanager
+def llama_server(binary: Path, gguf: Path, flags: str, threads: int) -> Iterator[Run]:
+    with llama_url(binary, gguf, flags, threads) as url, system_one(url) as run:
+        yield run
 
 
 @contextmanager

@@ -37,6 +37,7 @@ def parse_options() -> argparse.Namespace:
     parser.add_argument("--url", nargs="+", default=[], help="running System One servers")
     parser.add_argument("--llama-server", type=Path, help="the binary, started for each --gguf and --llama-flags")
     parser.add_argument("--gguf", nargs="+", type=Path, default=[])
+    parser.add_argument("--native-gguf", action="store_true", help="run each --gguf on adjudge too")
     parser.add_argument("--llama-flags", action="append", help=f"repeatable; default: {LLAMA_FLAGS}")
     parser.add_argument("--vllm", type=Path, help="the Python of an environment that has vLLM")
     options = parser.parse_args()
@@ -49,6 +50,8 @@ def contenders(options: argparse.Namespace) -> Iterator[tuple[str, AbstractConte
     for precision in options.precision:
         yield f"adjudge {precision}", peers.in_process(options.model, precision=precision, threads=options.threads)
     for gguf in options.gguf:
+        if options.native_gguf:
+            yield f"adjudge {gguf.stem}", peers.in_process(str(gguf), threads=options.threads)
         for flags in options.llama_flags or LLAMA_FLAGS:
             yield (
                 f"llama-server {gguf.stem} {flags}",
