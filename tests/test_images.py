@@ -141,6 +141,27 @@ def test_different_images_never_share_a_cache_entry(chat):
     assert [chat.decide(STATE, QUESTIONS, images=image) for image in images] == expected
 
 
+def test_an_image_that_was_cancelled_midway_is_answered_as_if_new(chat, monkeypatch):
+    monkeypatch.setattr(chat.engine, "_block_tokens", 128)
+    request = {"state": STATE, "questions": QUESTIONS, "images": [noise(512, 640)]}
+    chat.engine.clear_cache()
+    [fresh] = chat.stream([request])
+    chat.engine.clear_cache()
+    job, before = chat.submit(request), chat.engine.computed_tokens
+    while chat.engine.computed_tokens < before + 100:
+        chat.step()
+    [(start, picture)] = job.prompts[0].pictures
+    assert start < chat.engine.computed_tokens - before < start + picture.tokens
+    chat.cancel(job)
+    assert chat.decide_many([request]) == [fresh.result()]
+
+
+def test_images_over_the_token_limit_are_refused_from_their_headers(sighted):
+    cut = saved(noise(512, 640), "JPEG")[:2000]
+    with pytest.raises(TooLongError, match="the images alone take 320 tokens; the limit is 300"):
+        adjudge.load(sighted, max_tokens=300).decide(STATE, QUESTIONS, images=[cut])
+
+
 def test_text_overtakes_a_large_image_which_can_be_cancelled(chat):
     chat.engine.clear_cache()
     request, before = {"state": STATE, "questions": QUESTIONS}, chat.engine.encoded_images

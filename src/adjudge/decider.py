@@ -44,9 +44,11 @@ class Job:
         return self.response
 
 
-def begin(protocol: Protocol, request: Request, label_mass: bool = False) -> Exchange[dict[str, Distribution]]:
+def begin(
+    protocol: Protocol, request: Request, label_mass: bool = False, max_tokens: int | None = None
+) -> Exchange[dict[str, Distribution]]:
     """The protocol's exchange for a request that it can take."""
-    request, pictures = protocol.look(request)
+    request, pictures = protocol.look(request, max_tokens)
     return protocol.ask(request, label_mass, pictures)
 
 
@@ -127,9 +129,12 @@ class Decider:
         job = Job()
         try:
             job.request = as_request(request)
-            self._advance(_Running(job, job.request, begin(self.protocol, job.request, label_mass)), None)
+            self._advance(
+                _Running(job, job.request, begin(self.protocol, job.request, label_mass, self.max_tokens)), None
+            )
         except AdjudgeError as error:
-            job.error = error
+            # Its frames would keep half-decoded images alive until the next garbage collection.
+            job.error, error.__context__ = error.with_traceback(None), None
         return job
 
     def step(self) -> list[Job]:

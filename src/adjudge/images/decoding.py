@@ -14,13 +14,18 @@ from adjudge.errors import RequestError, needs_extra
 from adjudge.images.sources import file_bytes
 
 with needs_extra("images"):
-    from PIL import Image, ImageOps
+    from PIL import ExifTags, Image
 
 MAX_PIXELS = 80_000_000
 MAX_ASPECT = 200  # as in the models' own processor
 # Pillow's other formats are rare, and one of them starts another program.
 FORMATS = ("JPEG", "PNG", "WEBP", "AVIF", "GIF", "BMP", "TIFF")
 
+_TURNS = dict(
+    enumerate(
+        ("FLIP_LEFT_RIGHT", "ROTATE_180", "FLIP_TOP_BOTTOM", "TRANSPOSE", "ROTATE_270", "TRANSVERSE", "ROTATE_90"), 2
+    )
+)
 _WARNINGS_LOCK = threading.Lock()  # all threads share the filters
 
 
@@ -47,7 +52,7 @@ class Original:
             image = self._open()
             # A phone's JPEG (MPO) keeps previews and depth maps as further frames. Of a Pillow image, its owner chose.
             moving = image is not self._given and image.format != "MPO" and getattr(image, "is_animated", False)
-        width, height = image.size
+        self.size = width, height = image.size
         self.area = width * height
         if moving:
             raise RequestError("the file has several frames or pages; videos are not supported, so send still images")
@@ -59,15 +64,13 @@ class Original:
             raise RequestError("the image has 32-bit samples, whose range is unknown; give it 8 or 16 bits")
         if image is self._given:  # its owner may draw on it while the request waits
             with _refusing():
-                self._given = _rgb(ImageOps.exif_transpose(image))
+                self._given = _rgb(_upright(image)).copy()
 
     def decode(self) -> Image.Image:
         if isinstance(self._given, Image.Image):
             return self._given
         with _refusing():
-            image = self._open()
-            ImageOps.exif_transpose(image, in_place=True)
-            return _rgb(image)
+            return _rgb(_upright(self._open()))
 
     def data_url(self) -> str:
         """The image in a form that JSON can hold."""
@@ -83,6 +86,13 @@ class Original:
             return self._given
         with _WARNINGS_LOCK, warnings.catch_warnings(action="ignore"):  # of metadata, or of a size that is checked here
             return Image.open(io.BytesIO(self._given), formats=FORMATS)
+
+
+def _upright(image: Image.Image) -> Image.Image:
+    """`ImageOps.exif_transpose` would also write the metadata again, and fails on any odd tag in it."""
+    image.load()  # a TIFF turns itself here, and then drops the tag
+    turn = _TURNS.get(image.getexif().get(ExifTags.Base.Orientation, 1))
+    return image.transpose(Image.Transpose[turn]) if turn else image
 
 
 def _rgb(image: Image.Image) -> Image.Image:

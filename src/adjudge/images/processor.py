@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from pydantic import AliasChoices, AliasPath, BaseModel, Field, PositiveFloat, PositiveInt
 
 from adjudge.checkpoint import Checkpoint
-from adjudge.errors import RequestError
+from adjudge.errors import RequestError, TooLongError
 from adjudge.images.sources import Source
 from adjudge.settings import ImageSize
 
@@ -67,7 +67,7 @@ class Processor(BaseModel):
             tokens = [math.ceil(side * factor / unit) for side in sides]
         return tokens[0] * unit, tokens[1] * unit
 
-    def read(self, sources: Sequence[Source]) -> tuple["Picture", ...]:
+    def read(self, sources: Sequence[Source], max_tokens: int | None = None) -> tuple["Picture", ...]:
         """All headers are checked before anything is decoded."""
         from adjudge.images.decoding import Original
 
@@ -77,6 +77,10 @@ class Processor(BaseModel):
                 originals.append(Original(source.value))
         if (area := sum(original.area for original in originals)) > MAX_REQUEST_PIXELS:
             raise RequestError(f"the images have {area:,} pixels together; the limit is {MAX_REQUEST_PIXELS:,}")
+        side = _SQUARES.get(self.image_size)
+        tokens = sum(math.prod(self.fit(*((side, side) if side else o.size))) for o in originals) // self.token_side**2
+        if max_tokens is not None and tokens > max_tokens:
+            raise TooLongError(f"the images alone take {tokens:,} tokens; the limit is {max_tokens:,}")
         for source, original in zip(sources, originals, strict=True):
             with naming(source.place):
                 pictures.append(Picture(original, self))

@@ -66,7 +66,7 @@ class Protocol(ABC):
         """The request as text alone, and the images that it held."""
         return take_images(request) if request.images or request.assets else (request, [])
 
-    def look(self, request: Request) -> tuple[Request, Pictures]:
+    def look(self, request: Request, max_tokens: int | None = None) -> tuple[Request, Pictures]:
         """The request as text alone, and its images, decoded."""
         if (request.assets or request.images) and not self.reads_images:
             raise RequestError(f"{'assets' if request.assets else 'images'}: this model reads no images")
@@ -79,7 +79,7 @@ class Protocol(ABC):
             raise RequestError(
                 f"the request has {len(sources)} images; the protocol {self.name} takes {self.max_images}"
             )
-        return request, self._processor.read(sources)
+        return request, self._processor.read(sources, max_tokens)
 
     def place(self, ids: Ids, pictures: Pictures) -> tuple[Ids, Placed]:
         """Give each picture's IMAGE_BLOCK in `ids` as many tokens as the picture takes."""

@@ -49,7 +49,9 @@ def _task(state: Text, menu: Menu) -> str:
         for parse in (json.loads, ast.literal_eval):
             with suppress(ValueError, TypeError, SyntaxError, RecursionError, MemoryError):
                 if isinstance(parsed := parse(menu.instructions), dict):
-                    return str(parsed.get("goal") or "")
+                    # Escapes can spell surrogates: pairs are joined, and a lone one is kept as it was written.
+                    goal = str(parsed.get("goal") or "").encode("utf-16", "surrogatepass")
+                    return goal.decode("utf-16", "surrogatepass").encode(errors="backslashreplace").decode()
     return ""
 
 

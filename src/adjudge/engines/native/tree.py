@@ -76,7 +76,7 @@ class Tree:
             child = node.children.get(image.digest if image else int(tokens[0]))
             if child is None:
                 child = Node(tokens.copy(), node.end, node, image=image, lag=node.lag)
-                if before := node.image:  # an image moves the position on by its longer side only
+                if (before := node.image) and not image:  # a whole image moves the position on by its longer side
                     child.lag += before.rows * before.columns - max(before.rows, before.columns)
                 node.children[child.key] = child
                 return child
