@@ -162,3 +162,9 @@ def test_the_control_catches_canned_answers_and_useless_limits(server, oracle):
 
     server.reply = canned
     assert run_gate(server.url, oracle).failed == ["control"]
+
+
+def test_an_oracle_that_dies_midway_gives_no_verdict(server, model):
+    server.reply = lambda body: (200, server.answer(body)) if body["state"] == REQUESTS[0]["state"] else (503, {})
+    with pytest.raises(InferenceError, match="answered 503"):
+        run_gate(model, server.url, requests=REQUESTS)

@@ -17,7 +17,7 @@ from safetensors.torch import load_file
 
 import adjudge
 from adjudge import AdjudgeError, ModelError, Response
-from adjudge.gate import Limits, Report
+from adjudge.gate import Limits, Report, run_gate
 from adjudge.kernels.base import Norm
 from adjudge.kernels.cpu.calibrating import CalibratingKernels
 from adjudge.kernels.plain import PlainKernels
@@ -107,6 +107,16 @@ def test_the_int8_scheme_stores_exactly_what_int8_precision_computes(source, tmp
     assert answers(tmp_path / "model").answers == answers(source, precision="int8").answers
     with pytest.raises(ModelError, match="cannot run at precision float32"):
         adjudge.load(tmp_path / "model", precision="float32")
+
+
+def test_the_gate_asks_the_oracle_as_the_folder_is_asked_and_knows_its_source(source, tmp_path):
+    copy = shutil.copytree(source, tmp_path / "source")
+    quantize(copy, output=tmp_path / "model", protocol="apus")
+    options = {"requests": [{"state": STATE, "questions": QUESTIONS}], "limits": Limits(max_dp=0.1, mean_dp=0.1)}
+    assert run_gate(tmp_path / "model", source, **options).oracle.protocol == "apus"
+    edit_weights(copy, lambda tensors: tensors["model.norm.weight"].mul_(2))
+    with pytest.raises(ModelError, match="has changed since"):
+        run_gate(tmp_path / "model", **options)
 
 
 def test_clef_keeps_its_head_and_tower(sighted, tmp_path):

@@ -47,7 +47,10 @@ def gate(
     from adjudge.gate import Limits, run_gate, save_records
     from adjudge.gate.page import save_page
 
-    html = html or (report.parent / f"{report.stem}.html" if report else None)
+    if report and not html:
+        html = report.parent / f"{report.stem}.html"
+        if html.is_file() and b'<meta name="generator" content="adjudge">' not in html.read_bytes():
+            raise RequestError(f"the report's page would replace {html}, which is no such page; name one with --html")
     check_outputs([report, html, save_oracle, save_candidate], [requests, oracle, model.name])
     limits = {"max_dp": max_dp, "mean_dp": mean_dp, "near_tie": near_tie}
     arguments: dict[str, Any] = model.options | {

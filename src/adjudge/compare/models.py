@@ -34,13 +34,15 @@ def _spool(pieces: Iterable[Floats], positions: int) -> Floats:
 
 
 def _trace(model: str, ids: Ids, settings: Settings, half_cache: bool) -> Run:
-    engine = open_engine(split_model(model)[0], find_checkpoint(model), settings)
+    checkpoint = find_checkpoint(model)
+    engine = open_engine(split_model(model)[0], checkpoint, settings)
     if engine.context is not None and len(ids) > engine.context:
         raise TooLongError(f"the input has {len(ids):,} tokens; the limit of {model} is {engine.context:,}")
     trace = engine.trace(ids, half_cache)
     hidden = [_spool([state], len(ids)) for state in trace.hidden]
     logits = Logits(_spool(trace.logits, len(ids)), f"{engine.precision}, {engine.name} engine")
-    return Run(logits, hidden, engine.precision == "float32" and not half_cache)
+    rounded = half_cache or checkpoint.gguf_file or "adjudge_quantization" in checkpoint.config
+    return Run(logits, hidden, engine.precision == "float32" and not rounded)
 
 
 def run_model(model: str, ids: Ids, settings: Settings, half_cache: bool = False) -> Run:

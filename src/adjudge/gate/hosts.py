@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from adjudge.decider import Decider, Job, begin
-from adjudge.errors import AdjudgeError, ModelError
+from adjudge.errors import AdjudgeError, InferenceError, ModelError
 from adjudge.gate.record import Case, Pass, Row
 from adjudge.gate.sights import seen
 from adjudge.prompts import Prompt, Reading
@@ -80,8 +80,8 @@ class LocalHost(Host):
 
 
 class RemoteHost(Host):
-    def __init__(self, client: SystemOneClient) -> None:
-        self.client = client
+    def __init__(self, client: SystemOneClient, is_oracle: bool) -> None:
+        self.client, self._is_oracle = client, is_oracle
         self.model: str | None = None  # as the server names it
         self._answered = False
 
@@ -89,6 +89,8 @@ class RemoteHost(Host):
         for case, reply in zip(cases, self.client.stream(case.request for case in cases), strict=True):
             if isinstance(reply, ModelError) and not self._answered:
                 raise reply  # a wrong address or key is bad input; a server that dies midway fails the gate
+            if self._is_oracle and isinstance(reply, ModelError | InferenceError):
+                raise reply  # only what an oracle refuses may be left out of the verdict
             if isinstance(reply, AdjudgeError):
                 yield _row(case, error=str(reply))
             else:

@@ -42,7 +42,7 @@ def hashes(checkpoint: Checkpoint) -> dict[str, str]:
 
 def describe(model: str, checkpoint: Checkpoint, protocol: Protocol, settings: Settings) -> Source:
     """All that a local model's files say about it. Nothing is loaded, and no weights are downloaded."""
-    original = checkpoint.config.get("source_model")
+    original, quantised = map(checkpoint.config.get, ("source_model", "adjudge_quantization"))
     return Source(
         model=split_model(model)[1],
         repository=checkpoint.repository,
@@ -50,6 +50,7 @@ def describe(model: str, checkpoint: Checkpoint, protocol: Protocol, settings: S
         files=hashes(checkpoint),
         converted=bool(original or checkpoint.gguf_file) or any(key in checkpoint.config for key in _QUANTISED),
         original=str(original) if original else None,
+        original_files=quantised.get("source_files", {}) if isinstance(quantised, dict) else {},
         protocol=protocol.name,
         effort=settings.effort,
         rotations=settings.rotations,
@@ -72,7 +73,8 @@ def original_of(source: Source) -> str:
 
 
 def _weights(source: Source) -> set[str]:
-    return {digest for name, digest in source.files.items() if name not in SMALL_FILES}
+    """Of a quantised folder, those of its original."""
+    return {digest for name, digest in (source.original_files or source.files).items() if name not in SMALL_FILES}
 
 
 def _hub_name(source: Source) -> tuple[str | None, str | None]:
@@ -80,7 +82,11 @@ def _hub_name(source: Source) -> tuple[str | None, str | None]:
     if not source.converted:
         return source.repository, source.revision
     repository, _, revision = (source.original or "").partition("@")
-    return (repository, revision or None) if repository and not Path(repository).is_dir() else (None, None)
+    return (
+        (repository, revision or None)
+        if repository and not (Path(repository).is_dir() or Path(repository).is_absolute())
+        else (None, None)
+    )
 
 
 def same_model(oracle: Source, candidate: Source) -> bool | None:
@@ -88,7 +94,7 @@ def same_model(oracle: Source, candidate: Source) -> bool | None:
     fewer, more = sorted([_weights(oracle), _weights(candidate)], key=len)
     if fewer and fewer <= more:  # a download may be unfinished, and a folder may hold a second copy
         return True
-    if fewer and not (oracle.converted or candidate.converted):
+    if fewer and all(side.original_files or not side.converted for side in (oracle, candidate)):
         return False
     if candidate.original in (oracle.model, pinned(oracle)):
         return True

@@ -62,7 +62,7 @@ class Row(Case):
     images: list[Seen] = Field(default=[], exclude_if=lambda images: not images)
     input_tokens: int | None = None
     answers: dict[str, StatedAnswer] | None = None
-    error: str | None = None
+    error: str | None = Field(default=None, min_length=1)
 
     @model_validator(mode="after")
     def _answered_or_refused(self) -> Self:
@@ -94,6 +94,7 @@ class Source(BaseModel):
     files: dict[str, str] = {}  # SHA-256 by file name
     converted: bool = False  # whether the weights were quantised or exported from others
     original: str | None = None  # the model that they came from, if known
+    original_files: dict[str, str] = {}  # and its hashes
     protocol: str | None = None
     effort: str | None = None
     rotations: int | None = None

@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from adjudge.errors import ModelError, RequestError
-from adjudge.gate.identity import original_of, require_match
+from adjudge.gate.identity import original_of, require_match, same_model
 from adjudge.gate.inputs import as_cases, read_cases
 from adjudge.gate.judge import judge
 from adjudge.gate.record import Case, Controls, Record
@@ -27,12 +27,16 @@ Requests = File | Iterable[RequestLike]
 
 def _open_oracle(given: SideLike | None, candidate: Side | None, settings: Settings, device: str) -> Side:
     settings = replace(settings, precision="float32", device=device)
+    if candidate is not None:  # the oracle is asked as the candidate is
+        asked = {name: getattr(candidate.source, name) for name in ("protocol", "effort", "rotations", "image_size")}
+        settings = replace(settings, **{name: value for name, value in asked.items() if value is not None})
     if given is None:
         if candidate is None or isinstance(candidate, Loaded):
             raise ModelError("a loaded Decider does not say which files and settings it came from; name its oracle")
-        asked = {name: getattr(candidate.source, name) for name in ("protocol", "effort", "rotations", "image_size")}
-        settings = replace(settings, **{name: value for name, value in asked.items() if value is not None})
-        return Named(f"transformers:{original_of(candidate.source)}", settings)
+        original = Named(f"transformers:{original_of(candidate.source)}", settings)
+        if candidate.source.original_files and same_model(original.source, candidate.source) is False:
+            raise ModelError(f"{original.source.model} has changed since {candidate.source.model} was made from it")
+        return original
     oracle = open_side(given, settings, reference=True)
     both_served = isinstance(oracle, Served) and isinstance(candidate, Served) and oracle.origin != candidate.origin
     if both_served and os.environ.get(KEY_VARIABLE):
@@ -126,9 +130,11 @@ def save_records(
     settings, limits = Settings(**options), limits or Limits()
     own = _cases(requests, quick) if requests is not None else None
     candidate = open_side(model, settings) if oracle is None or save_candidate is not None else None
-    reference = _open_oracle(oracle, candidate, settings, oracle_device) if save_oracle is not None else None
-    cases, controls = own or built_in(quick) + _image_cases(quick, [*filter(None, [reference, candidate])]), Controls()
-    if reference is not None:
+    wanted = oracle is not None or save_oracle is not None
+    reference = _open_oracle(oracle, candidate, settings, oracle_device) if wanted else None
+    cases = own or _cases(None, quick, *filter(None, [reference, candidate]))
+    controls = Controls()
+    if reference is not None and (save_oracle is not None or isinstance(reference, Recorded)):
         controls = _record(reference, "oracle", cases, limits, controls, save_oracle).controls
     if save_candidate is not None and candidate is not None:
         candidate.probe(cases[0])

@@ -101,7 +101,7 @@ class Served(Side):
 
     def record(self, assignment: Assignment) -> Record:
         with SystemOneClient(self.url) as client:
-            record = record_side(host := RemoteHost(client), assignment)
+            record = record_side(host := RemoteHost(client, assignment.role == "oracle"), assignment)
         record.source.versions = {"model": host.model} if host.model else {}
         return record
 
