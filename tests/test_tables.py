@@ -154,6 +154,8 @@ def test_a_slipped_row_is_marked_and_keeps_its_text(tmp_path):
 def test_excel_cells_are_as_typed(tmp_path):
     typed = [
         (7, "000", "007"),
+        (12345678, r"000\-00\-0000", "012-34-5678"),
+        (0.00001, "General", "0.00001"),
         (1.5, "0.00", "1.50"),
         (1.2345, "0.00", "1.2345"),
         (0.1 + 0.2, "General", "0.3"),
@@ -289,7 +291,7 @@ def test_bad_questions_name_the_cause(tmp_path, name, content, message):
 
 
 def test_the_questions_of_a_request_file_are_taken():
-    assert list(read_questions(Path(__file__).parents[1] / "examples" / "support.json")) == ["team", "unhappy"]
+    assert list(read_questions(Path(__file__).parents[1] / "examples" / "support.json")) == ["team", "happy"]
 
 
 @pytest.mark.parametrize(
@@ -304,3 +306,13 @@ def test_the_questions_of_a_request_file_are_taken():
 def test_public_data_sets_read_whole(shared, file, hints, rows, column):
     table = open_table(shared / "labelled" / file, Hints(**hints))
     assert len(table) == sum(bool(row.cells[column]) and not row.problem for row in table) == rows
+
+
+def test_what_would_silently_lose_rows_or_cells_is_refused(tmp_path):
+    with pytest.raises(TableError, match="line 2: a quotation mark opens a cell that holds whole rows"):
+        open_table(saved(tmp_path, 'id\ttext\n1\t"Great\n2\tfine\n3\tit is 15"\n4\tok\n', "t.tsv"))
+    with pytest.raises(TableError, match="holds 'text' as one array"):
+        open_table(saved(tmp_path, '{"text": ["a", "b"], "id": [1, 2]}', "t.json"), Hints(columns=["text"]))
+    with pytest.raises(TableError, match="the formula in B2 has no result"):
+        open_table(workbook(tmp_path / "t.xlsx", Data=[["id", "text"], ["a", "=A2"]]))
+    assert len(open_table(saved(tmp_path, json.dumps({"state": "draft", "rows": RECORDS}), "s.json"))) == 3

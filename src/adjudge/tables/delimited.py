@@ -57,6 +57,9 @@ def _lines(path: Path, encoding: str | None, skip_first: bool, **dialect: Any) -
         number = 1
         try:
             for cells in reader:
+                if dialect.get("strict") and dialect["delimiter"] == "\t" and _swallows_rows(cells):
+                    reason = "a quotation mark opens a cell that holds whole rows; save the table as CSV"
+                    raise TableError(f"{path}, line {number}: {reason}")
                 if number > 1 or not skip_first:
                     yield Line(number, [cell.replace("\r\n", "\n") for cell in cells])
                 number = reader.line_num + 1
@@ -66,6 +69,12 @@ def _lines(path: Path, encoding: str | None, skip_first: bool, **dialect: Any) -
                 raise TableError(f"{path}, line {number}: {reason}") from error
             reason = 'a quotation mark is not closed, or is inside a quoted cell and not doubled ("")'
             raise _QuoteError(f"{path}, line {number}: {reason}") from error
+
+
+def _swallows_rows(cells: list[str]) -> bool:
+    """Whether a record of several lines would also be a whole row on each, if its quotation marks were only text."""
+    lines = "\t".join(cells).split("\n")
+    return len(lines) > 1 and len(cells) > 1 and all(line.count("\t") == len(cells) - 1 for line in lines)
 
 
 def _fit(lines: list[Line], hints: Hints) -> tuple[float, ...] | None:

@@ -5,7 +5,9 @@ import warnings
 from collections.abc import Iterator
 from contextlib import closing, contextmanager
 from datetime import datetime, time
+from decimal import Decimal
 from functools import partial
+from itertools import chain
 from pathlib import Path
 from typing import Any
 
@@ -18,20 +20,22 @@ with needs_extra("tables"):
     from openpyxl.utils.escape import unescape
 
 _DIGITS = re.compile(r"(0+)(?:\.(0+))?(%?)")  # number formats such as 000, 0.00 and 0%
+_MASK = re.compile(r"0+(?:[- ]0+)+")  # such as 00000-0000
 
 
 def read_excel(path: Path, hints: Hints) -> Table:
     sheet = _choose_sheet(path, hints)
+    _require_results(path, sheet)
     table = grid_table(f"{path} (sheet {sheet})", "row", partial(_file_lines, path, sheet), hints, bounded=False)
     table.plain_utf8 = False
     return table
 
 
 @contextmanager
-def _workbook(path: Path) -> Iterator[Any]:
+def _workbook(path: Path, results: bool = True) -> Iterator[Any]:
     warnings.filterwarnings("ignore", module="openpyxl")  # about styles and extensions, which play no part here
     try:
-        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
+        with closing(openpyxl.load_workbook(path, read_only=True, data_only=results)) as book:
             yield book
     except AdjudgeError:
         raise
@@ -60,6 +64,18 @@ def _choose_sheet(path: Path, hints: Hints) -> str:
     return found[0]
 
 
+def _require_results(path: Path, title: str) -> None:
+    """Programs other than spreadsheets save a formula without its result, which would be read as an empty cell."""
+    with _workbook(path) as results, _workbook(path, results=False) as formulas:
+        for sheet in (results[title], formulas[title]):
+            sheet.reset_dimensions()
+        for result, cell in zip(
+            *(chain.from_iterable(book[title].iter_rows()) for book in (results, formulas)), strict=True
+        ):
+            if cell.data_type == "f" and result.value is None and result.data_type == "n":
+                raise TableError(f"{path}: the formula in {cell.coordinate} has no result; open the file and save it")
+
+
 def _file_lines(path: Path, title: str) -> Iterator[Line]:
     with _workbook(path) as book:
         yield from _lines(book[title])
@@ -82,11 +98,16 @@ def _typed(cell: Any) -> str:
             return str(truth).upper()
         case datetime() as moment:
             return moment.date().isoformat() if moment.time() == time() else str(moment)
+        case int(number) if number >= 0 and _MASK.fullmatch(mask := (cell.number_format or "").replace("\\", "")):
+            places = iter((padded := str(number).zfill(mask.count("0")))[-mask.count("0") :])
+            return padded[: -mask.count("0")] + re.sub("0", lambda _: next(places), mask)
         case int(number) | float(number):
             form = _DIGITS.fullmatch(cell.number_format or "")
             whole, decimals, percent = form.groups("") if form else ("", "", "")
             # Excel keeps 15 digits. A format's zeros are added, and no digit is rounded away.
             digits = f"{abs(number) * (100 if percent else 1):.15g}"
+            if re.search(r"e-0\d", digits):  # as Excel shows it
+                digits = format(Decimal(digits), "f")
             if "e" not in digits:
                 before, _, after = digits.partition(".")
                 digits = f"{before.zfill(len(whole))}.{after.ljust(len(decimals), '0')}".rstrip(".")

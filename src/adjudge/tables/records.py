@@ -109,11 +109,11 @@ def _document(path: Path, encoding: str | None) -> Iterator[_Utf8]:
 
 def _layout(path: Path, document: Callable[..., Any], hints: Hints) -> Callable[[], Iterator[Row]]:
     """The rows: an array's items; of an object, its members if all are objects, or one member's array, or itself."""
-    arrays, others, depth, key = [], set(), 0, None
+    arrays, others, members, depth, key = [], set(), set(), 0, None
     with document() as source:
         for event, value in ijson.basic_parse(source):
             if depth == 1 and event == "map_key":
-                key = value
+                members.add(key := value)
             elif depth == 1 and key is not None and event == "start_array":
                 arrays.append(key)
             elif depth == 1 and key is not None and event not in ("start_map", "end_map"):
@@ -125,8 +125,12 @@ def _layout(path: Path, document: Callable[..., Any], hints: Hints) -> Callable[
         return partial(_items, document, "item")
     if hints.sheet is not None and hints.sheet not in arrays:
         raise TableError(f"{path} has no array {hints.sheet!r}; it has {listed(arrays) or 'none'}")
-    if hints.sheet is None and {"state", *hints.columns} & {*arrays, *others}:
+    if hints.sheet is None and ({"state", "questions"} <= {*members} or {*hints.columns} & others):
         return partial(_items, document, "")
+    if hints.sheet is None and (named := {*hints.columns} & {*arrays}):
+        raise TableError(
+            f"{path} holds {listed(sorted(named))} as one array; save the table with an object for each row"
+        )
     if hints.sheet is None and len(arrays) > 1:
         raise TableError(f"{path} has several arrays; choose with --sheet from {listed(arrays)}")
     if arrays:
