@@ -25,7 +25,7 @@ class Settings:
     rotations: int = 1
     image_size: ImageSize = "native"
     max_tokens: int | None = None
-    cache_mb: int = 1024
+    cache_mb: int | None = None
 
     def __post_init__(self) -> None:
         for name, kind in (("precision", Precision), ("effort", Effort), ("image_size", ImageSize)):

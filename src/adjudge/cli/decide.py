@@ -37,7 +37,7 @@ def decide(
     else:
         raise RequestError("give a request file or a quick question's flags, not both")
 
-    decider = model.load(cache_mb=min(model.options["cache_mb"], 32))  # no later request would use more
+    decider = model.load(cache_mb=32 if model.options["cache_mb"] is None else model.options["cache_mb"])  # one request
     [job] = decider.stream([with_images(request, image)], label_mass=label_mass)
     if as_json:
         typer.echo(job.result().model_dump_json(indent=2).encode())

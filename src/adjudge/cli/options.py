@@ -34,7 +34,7 @@ _SETTINGS: dict[str, Any] = {
     "rotations": Annotated[int, typer.Option(help="Average over up to this many rotations of the options.")],
     "image_size": Annotated[ImageSize, typer.Option(help="Read images at their own size, or as 256 or 448 squares.")],
     "max_tokens": Annotated[int | None, typer.Option(help="Refuse longer prompts. Default: the model's limit.")],
-    "cache_mb": Annotated[int, typer.Option(help="The budget of the prefix cache, in MiB.")],
+    "cache_mb": Annotated[int | None, typer.Option(help="The prefix cache's budget in MiB. Default: 1024; GGUF 384.")],
 }
 
 

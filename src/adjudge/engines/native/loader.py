@@ -27,6 +27,9 @@ from adjudge.weights.gguf.checkpoint import GgufCheckpoint
 from adjudge.weights.gguf.tensors import GgufWeights
 from adjudge.weights.safetensors import SafetensorsWeights
 
+CACHE_MB = 1024
+GGUF_CACHE_MB = 384  # people choose a GGUF to make a model fit
+
 
 class Stored(NamedTuple):
     """A checkpoint whose tensors match its config."""
@@ -40,17 +43,17 @@ def open_engine(checkpoint: Checkpoint, settings: Settings, depth: int | None) -
     if settings.device not in ("auto", "cpu"):
         hint = f"transformers:{checkpoint.name} takes any PyTorch device"
         raise ModelError(f"the native engine runs on cpu, not {settings.device!r}; {hint}")
+    usual = GGUF_CACHE_MB if checkpoint.gguf_file else CACHE_MB
+    cache_mb = usual if settings.cache_mb is None else settings.cache_mb
     try:
-        engine = NativeEngine(
-            load_decoder(checkpoint, settings, depth), settings.cache_mb * 2**20, checkpoint=checkpoint
-        )
+        engine = NativeEngine(load_decoder(checkpoint, settings, depth), cache_mb * 2**20, checkpoint=checkpoint)
         # No more than the weights take, so that a small model stays small until its cache is used.
         stored = sum(path.stat().st_size for path in checkpoint.weight_files())
         engine.page_in(min(stored, available_memory() // 2))
         return engine
     except (MemoryError, RuntimeError) as error:
         if isinstance(error, MemoryError) or "allocate memory" in str(error):
-            raise ModelError(f"{checkpoint.name} and a cache of {settings.cache_mb} MB do not fit in memory") from error
+            raise ModelError(f"{checkpoint.name} and a cache of {cache_mb} MB do not fit in memory") from error
         raise
 
 
