@@ -16,6 +16,7 @@ if TYPE_CHECKING:
 
 Schema = TypeVar("Schema", bound="BaseModel")
 
+QUANTISATION_KEY = "adjudge_quantization"  # in the config.json of a folder that `adjudge quantize` wrote
 INDEX = "model.safetensors.index.json"
 SMALL_FILES = ("config.json", "tokenizer.json", "tokenizer_config.json", "chat_template.jinja", INDEX)
 

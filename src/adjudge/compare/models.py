@@ -7,6 +7,7 @@ from typing import NamedTuple
 
 import numpy as np
 
+from adjudge.checkpoint import QUANTISATION_KEY
 from adjudge.compare.figures import Floats
 from adjudge.compare.files import RAW, Logits, write_raw
 from adjudge.engines import open_engine, split_model
@@ -41,7 +42,7 @@ def _trace(model: str, ids: Ids, settings: Settings, half_cache: bool) -> Run:
     trace = engine.trace(ids, half_cache)
     hidden = [_spool([state], len(ids)) for state in trace.hidden]
     logits = Logits(_spool(trace.logits, len(ids)), f"{engine.precision}, {engine.name} engine")
-    rounded = half_cache or checkpoint.gguf_file or "adjudge_quantization" in checkpoint.config
+    rounded = half_cache or checkpoint.gguf_file or QUANTISATION_KEY in checkpoint.config
     return Run(logits, hidden, engine.precision == "float32" and not rounded)
 
 

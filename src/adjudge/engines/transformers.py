@@ -13,7 +13,7 @@ from unittest.mock import patch
 import torch
 from safetensors.torch import load_file
 
-from adjudge.checkpoint import Checkpoint
+from adjudge.checkpoint import QUANTISATION_KEY, Checkpoint
 from adjudge.engines.base import TRACE_ROWS, Engine, Sight, Task, Trace
 from adjudge.engines.stock_head import StockHead
 from adjudge.errors import AdjudgeError, InferenceError, ModelError, needs_extra
@@ -211,7 +211,7 @@ def open_engine(checkpoint: Checkpoint, settings: Settings, depth: int | None) -
     """`auto` precision is float32 here, since this engine is the reference."""
     if not checkpoint.config.get("model_type"):
         raise ModelError(f"config.json of {checkpoint.name} has no model_type")
-    if settings.precision == "int8" or "adjudge_quantization" in checkpoint.config:
+    if settings.precision == "int8" or QUANTISATION_KEY in checkpoint.config:
         raise ModelError("int8 runs on the native engine only; leave out transformers:")
     if settings.threads:
         torch.set_num_threads(settings.threads)

@@ -7,7 +7,7 @@ from functools import lru_cache
 from importlib.metadata import version
 from pathlib import Path
 
-from adjudge.checkpoint import SMALL_FILES, Checkpoint
+from adjudge.checkpoint import QUANTISATION_KEY, SMALL_FILES, Checkpoint
 from adjudge.engines import split_model
 from adjudge.errors import ModelError
 from adjudge.gate.record import Source
@@ -42,7 +42,7 @@ def hashes(checkpoint: Checkpoint) -> dict[str, str]:
 
 def describe(model: str, checkpoint: Checkpoint, protocol: Protocol, settings: Settings) -> Source:
     """All that a local model's files say about it. Nothing is loaded, and no weights are downloaded."""
-    original, quantised = map(checkpoint.config.get, ("source_model", "adjudge_quantization"))
+    original, quantised = map(checkpoint.config.get, ("source_model", QUANTISATION_KEY))
     return Source(
         model=split_model(model)[1],
         repository=checkpoint.repository,

@@ -13,7 +13,7 @@ from safetensors.torch import save_file
 from torch import Tensor
 from yaml import YAMLError
 
-from adjudge.checkpoint import INDEX, SMALL_FILES, Checkpoint
+from adjudge.checkpoint import INDEX, QUANTISATION_KEY, SMALL_FILES, Checkpoint
 from adjudge.engines.native.loader import open_stored
 from adjudge.engines.native.sample import sample_ids
 from adjudge.engines.native.sweep import Sweep
@@ -27,7 +27,7 @@ from adjudge.models.vision import PREFIXES
 from adjudge.prompts import HEAD_CONFIG, HEAD_WEIGHTS
 from adjudge.protocols import MARKERS
 from adjudge.settings import Scheme
-from adjudge.weights.quantised import BLOCK, KEY, Quantisation, stored_form, to_blocks
+from adjudge.weights.quantised import BLOCK, Quantisation, stored_form, to_blocks
 from adjudge.weights.safetensors import SafetensorsWeights
 
 LICENCE_FILES = ("[Ll][Ii][Cc][Ee][Nn][CcSs][Ee]*", "NOTICE*", "COPYING*", "USE_POLICY*", "README.md")
@@ -48,7 +48,7 @@ class _Recording(CalibratingKernels):
 
 class Writer:
     def __init__(self, source: Checkpoint, folder: Path, scheme: Scheme, head: bool, protocol: str) -> None:
-        if source.gguf_file or KEY in source.config:
+        if source.gguf_file or QUANTISATION_KEY in source.config:
             raise ModelError(f"{source.name} is already converted; quantise the original checkpoint")
         self.source, self.folder, self.scheme, self.head, self.protocol = source, folder, scheme, head, protocol
         self.config, self.weights, self.sizes = open_stored(source)
@@ -96,7 +96,7 @@ class Writer:
         config = source.config | {
             "source_model": origin,
             "adjudge_protocol": self.protocol,
-            KEY: described.model_dump(),
+            QUANTISATION_KEY: described.model_dump(),
         }
         (self.folder / "config.json").write_text(json.dumps(config, indent=1))
 

@@ -8,13 +8,12 @@ import torch
 from pydantic import BaseModel
 from torch import Tensor
 
-from adjudge.checkpoint import Checkpoint
+from adjudge.checkpoint import QUANTISATION_KEY, Checkpoint
 from adjudge.errors import ModelError
 from adjudge.kernels.formats import EXACT_DIRECTIONS, Blocks, Kind, Rotated, Weight, padded
 from adjudge.settings import Scheme
 from adjudge.weights.safetensors import SafetensorsWeights
 
-KEY = "adjudge_quantization"  # in config.json
 VERSION = 1
 BLOCK, BLOCK_BYTES = gguf.GGML_QUANT_SIZES[Kind.Q8_0]
 
@@ -47,13 +46,13 @@ def stored_form(name: str, weight: Weight) -> dict[str, Tensor]:
 
 class QuantisedWeights(SafetensorsWeights):
     def __init__(self, checkpoint: Checkpoint) -> None:
-        described = checkpoint.config[KEY]
+        described = checkpoint.config[QUANTISATION_KEY]
         if isinstance(described, dict) and described.get("version") != VERSION:
             version = described.get("version")
             raise ModelError(
                 f"{checkpoint.name} is a quantised model of version {version}; this adjudge reads {VERSION}"
             )
-        checkpoint.understand(Quantisation, described, KEY)
+        checkpoint.understand(Quantisation, described, QUANTISATION_KEY)
         super().__init__(checkpoint)
 
     def __iter__(self) -> Iterator[str]:

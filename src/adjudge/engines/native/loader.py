@@ -7,7 +7,7 @@ from typing import NamedTuple
 
 import torch
 
-from adjudge.checkpoint import Checkpoint
+from adjudge.checkpoint import QUANTISATION_KEY, Checkpoint
 from adjudge.engines.native.engine import KERNEL_LOCK, NativeEngine
 from adjudge.engines.native.sample import sample_ids
 from adjudge.engines.native.sweep import Sweep
@@ -65,7 +65,7 @@ def load_decoder(
     if depth is not None and depth > config.num_hidden_layers:
         raise ModelError(f"low effort runs {depth} layers; {checkpoint.name} has {config.num_hidden_layers}")
     if checkpoint.gguf_file is None:  # the least that it can take, known before any download
-        narrow = settings.precision == "int8" or quantised.KEY in checkpoint.config
+        narrow = settings.precision == "int8" or QUANTISATION_KEY in checkpoint.config
         require_memory(checkpoint.name, sum(_layer_sizes(config, depth).values()) * (1 if narrow else 2))
 
     config, weights, sizes = open_stored(checkpoint, depth)
@@ -101,7 +101,9 @@ def open_stored(checkpoint: Checkpoint, depth: int | None = None) -> Stored:
     if isinstance(checkpoint, GgufCheckpoint):
         weights = GgufWeights(checkpoint, config)
     else:
-        weights = (quantised.QuantisedWeights if quantised.KEY in checkpoint.config else SafetensorsWeights)(checkpoint)
+        weights = (quantised.QuantisedWeights if QUANTISATION_KEY in checkpoint.config else SafetensorsWeights)(
+            checkpoint
+        )
     if HEAD in set(weights):
         config = config.model_copy(update={"tie_word_embeddings": False})
     shapes = tensor_shapes(config, config.num_hidden_layers)

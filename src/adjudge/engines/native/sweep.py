@@ -1,4 +1,4 @@
-"""Fixed prompts through layers that come and go, one at a time: for calibrating and for measuring a layer's error."""
+"""Fixed prompts through layers that come and go, one at a time: for calibrating, tracing and measuring error."""
 
 from collections.abc import Sequence
 from typing import Any
